@@ -1,0 +1,23 @@
+"""The contract between a framework adapter and whatever started it: `run` or `watch()`."""
+
+from __future__ import annotations
+
+from typing import NoReturn, Protocol
+
+from whynan import _core
+
+
+class Host(Protocol):
+    def publish(self, report: _core.Report) -> None:
+        """Keep `report` in place of the last one, in case the process dies without notice."""
+
+    def stop(self, report: _core.Report) -> NoReturn:
+        """End the training, by raising an exception that unwinds the user's code."""
+
+
+class Adapter(Protocol):
+    def finish(self, error: BaseException | None) -> _core.Report:
+        """Detach from the framework and report. `error` is what ended the user's code, if any.
+
+        Never raises. After `Host.stop`, it returns the report that was passed there.
+        """

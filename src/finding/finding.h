@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "evidence/phase.h"
+
+namespace whynan {
+
+enum class Role { kCause, kSymptom, kWarning };
+enum class Confidence { kProven, kLikely, kPossible };
+
+// A dataset index, or a name such as an image id.
+using SampleId = std::variant<std::int64_t, std::string>;
+
+// What the terminal quotes for a place. Rules do no I/O, so the text travels with the evidence.
+struct Excerpt {
+  std::string text;  // The whole source line, without its line break.
+  // The bytes of `text` to mark. An empty range marks the line without its indentation.
+  int begin = 0;
+  int end = 0;
+
+  bool operator==(const Excerpt&) const = default;
+};
+
+// Empty strings and empty optionals are unknown, and are left out of the output.
+struct Place {
+  std::string file{};
+  std::optional<std::int64_t> line{};
+  std::optional<SampleId> sample{};
+  std::string field{};
+  std::optional<std::int64_t> step{};
+  std::optional<std::int64_t> epoch{};
+  std::optional<Phase> phase{};
+  std::string module{};
+  std::string op{};
+  std::string transform{};
+  std::string tensor{};
+  std::optional<std::int64_t> rank{};
+
+  // What happened here, in a few words: "3 of 640 inputs are 0".
+  std::string note{};
+  std::optional<Excerpt> excerpt{};
+
+  bool operator==(const Place&) const = default;
+};
+
+struct Fix {
+  std::string text;
+  bool verified = false;
+};
+
+// A line of evidence under the excerpt: `= path: log gives -inf, the loss is NaN`.
+struct Note {
+  std::string label;
+  std::string text;
+};
+
+using Fact = std::variant<bool, std::int64_t, double, std::string>;
+
+struct Finding {
+  std::string rule{};
+  Role role = Role::kCause;
+  Confidence confidence = Confidence::kLikely;
+  std::string message{};
+  // The first place is the main one; the rest support it.
+  std::vector<Place> where{};
+  std::vector<Note> notes{};
+  std::vector<std::pair<std::string, Fact>> facts{};
+  std::vector<Fix> fixes{};
+};
+
+}  // namespace whynan

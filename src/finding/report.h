@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "finding/finding.h"
+
+namespace whynan {
+
+enum class Verdict { kHealthy, kFailing, kIncomplete };
+
+// Something that was not looked into.
+struct Skipped {
+  std::string what;
+  std::string why;
+  // True when the rest of the report cannot vouch for it. A compiled module whose outputs and
+  // gradients were checked is opaque but not unchecked.
+  bool unchecked = false;
+
+  bool operator==(const Skipped&) const = default;
+};
+
+struct Report {
+  // The most likely root cause comes first.
+  std::vector<Finding> findings{};
+  // Training steps and evaluation batches that were checked.
+  std::int64_t steps = 0;
+  std::int64_t evaluation_batches = 0;
+  std::vector<Skipped> skipped{};
+  // As a shell shows it: 128 plus the number of a signal that killed the script.
+  std::optional<int> script_exit{};
+};
+
+// Failing: a finding that is neither a warning nor of the kind `error`. Otherwise incomplete: a
+// finding of the kind `error`, or something unchecked. Otherwise healthy.
+Verdict verdict_of(const Report& report);
+
+}  // namespace whynan
