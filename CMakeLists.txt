@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.25...4.0)
+
+# pyproject.toml holds the one version number.
+file(STRINGS pyproject.toml version_line REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(whynan VERSION ${version} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+
+option(WHYNAN_PYTHON "Build the Python module" ${SKBUILD})
+option(WHYNAN_TESTS "Build the C++ tests" OFF)
+option(WHYNAN_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The type of build" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # With a base directory, two checkouts share one cache.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+
+find_package(hwy CONFIG REQUIRED)
+find_package(fmt CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+
+# What all of our own code is compiled with. Never add -ffast-math: it assumes that NaN is absent.
+add_library(whynan_internal INTERFACE)
+target_include_directories(whynan_internal INTERFACE src)
+target_compile_definitions(whynan_internal INTERFACE WHYNAN_VERSION="${PROJECT_VERSION}")
+target_compile_options(whynan_internal INTERFACE
+  -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WHYNAN_WERROR}>:-Werror>)
+target_link_libraries(whynan_internal INTERFACE
+  hwy::hwy fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+# The core is compiled once, for the module, the binary and the tests.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
+list(REMOVE_ITEM core_sources ${PROJECT_SOURCE_DIR}/src/cli/main.cc)
+add_library(whynan STATIC ${core_sources})
+add_library(whynan::whynan ALIAS whynan)
+target_compile_features(whynan PUBLIC cxx_std_20)
+target_include_directories(whynan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(whynan PRIVATE hwy::hwy fmt::fmt $<BUILD_INTERFACE:whynan_internal>)
+
+if(NOT SKBUILD)
+  add_executable(whynan_cli src/cli/main.cc)
+  set_target_properties(whynan_cli PROPERTIES OUTPUT_NAME whynan)
+  target_link_libraries(whynan_cli PRIVATE whynan whynan_internal)
+  include(cmake/install.cmake)
+endif()
+if(WHYNAN_PYTHON)
+  include(cmake/python_module.cmake)
+endif()
+if(WHYNAN_TESTS)
+  include(cmake/tests.cmake)
+endif()

@@ -1,0 +1,66 @@
+# Every target does its own set-up on a new Debian machine.
+
+BIN := .venv/bin
+JOBS ?= $(shell nproc)
+NINJA := ninja -j $(JOBS) -k 0
+CXX_FILES = $(shell find include src bindings tests -name '*.cc' -o -name '*.h')
+TYPED := $(wildcard python examples bench scripts)
+
+.PHONY: build demo test test-full format clean setup test-cpp test-python lint tidy
+.NOTPARALLEL:
+
+build: build/dev/build.ninja
+	@$(NINJA) -C build/dev editable whynan_cli
+
+# whynan exits with 1 when it finds a cause, which here is success.
+demo: build
+	$(BIN)/whynan run examples/digits.py; test $$? -eq 1
+
+test: test-cpp lint test-python tidy
+
+test-full: test
+	@scripts/install-venv.sh dev full
+	$(BIN)/python scripts/tidy.py --all --jobs $(JOBS)
+	cmake --preset sanitize
+	$(NINJA) -C build/sanitize whynan_tests
+	build/sanitize/whynan_tests --gtest_brief=1
+	tests/packaging/test-find-package.sh
+	tests/packaging/test-wheel.sh
+	$(BIN)/pytest -m slow
+
+test-cpp: build
+	@$(NINJA) -C build/dev whynan_tests
+	build/dev/whynan_tests --gtest_brief=1
+
+test-python: build
+	$(BIN)/pytest
+
+lint: build
+	@scripts/install-packages.sh lint
+	@echo clang-format-19 --dry-run; clang-format-19 --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy $(TYPED)
+
+# The build's own dependency records say which files include a changed header.
+tidy: build
+	@scripts/install-packages.sh lint
+	@$(NINJA) -C build/dev whynan_tests
+	$(BIN)/python scripts/tidy.py --jobs $(JOBS)
+
+format: setup
+	@scripts/install-packages.sh lint
+	@clang-format-19 -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build python/whynan/_core.*
+
+setup:
+	@scripts/install-packages.sh build
+	@scripts/install-venv.sh dev
+
+build/dev/build.ninja: CMakePresets.json | setup
+	cmake --preset dev
+	@touch $@

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+// Each function adds one part of `whynan._core`, and lives in the file of the same name.
+namespace whynan::bindings {
+
+namespace nb = nanobind;
+
+void bind_stats(nb::module_& m);
+void bind_report(nb::module_& m);
+void bind_command(nb::module_& m);
+void bind_evidence(nb::module_& m);
+void bind_investigation(nb::module_& m);
+
+}  // namespace whynan::bindings

@@ -1,0 +1,12 @@
+#include "bindings.h"
+
+NB_MODULE(_core, m) {
+  using namespace whynan::bindings;
+  m.doc() = "The C++ core of whynan. Private: it may change in any release.";
+  // A type must be bound before the signatures that name it.
+  bind_stats(m);
+  bind_report(m);
+  bind_command(m);
+  bind_evidence(m);
+  bind_investigation(m);
+}

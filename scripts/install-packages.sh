@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Installs the Debian packages of one group that are missing.
+set -euo pipefail
+
+case "${1:-}" in
+  build)
+    packages=(ca-certificates ccache cmake g++ ninja-build python3-dev python3-venv
+      libcli11-dev libfmt-dev libhwy-dev nlohmann-json3-dev
+      libgmock-dev libgtest-dev librapidcheck-dev) ;;
+  lint) packages=(clang-format-19 clang-tidy-19 git) ;;
+  *) echo "usage: $0 build|lint" >&2; exit 2 ;;
+esac
+
+if ! command -v dpkg-query >/dev/null; then
+  echo "This is not Debian, so install the equivalents of these yourself: ${packages[*]}" >&2
+  exit 0
+fi
+
+installed=$(dpkg-query --show --showformat '${Package} ${db:Status-Status}\n')
+missing=()
+for package in "${packages[@]}"; do
+  grep -qxF "$package installed" <<<"$installed" || missing+=("$package")
+done
+((${#missing[@]})) || exit 0
+
+echo "Installing ${missing[*]}"
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+if ((EUID != 0)); then
+  command -v sudo >/dev/null || { echo "Installing them needs root or sudo." >&2; exit 1; }
+  as_root=(sudo "${as_root[@]}")
+fi
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"
