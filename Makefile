@@ -20,7 +20,7 @@ test: test-cpp lint test-python tidy
 
 test-full: test
 	@scripts/install-venv.sh dev full
-	$(BIN)/python scripts/tidy.py --all --jobs $(JOBS)
+	$(BIN)/python scripts/tidy.py --all --analyse --jobs $(JOBS)
 	cmake --preset sanitize
 	$(NINJA) -C build/sanitize whynan_tests
 	build/sanitize/whynan_tests --gtest_brief=1

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Installs the development build, and uses it as another CMake project would.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+cmake --install build/dev --prefix "$scratch/prefix" >/dev/null
+cmake -S tests/packaging/consumer -B "$scratch/build" -G Ninja \
+  -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
+cmake --build "$scratch/build"
+
+diff <("$scratch/build/consumer") <(printf 'nan=1 first_bad=2 mean=3')
+"$scratch/prefix/bin/whynan" explain >"$scratch/rules"
+grep -q 'domain/' "$scratch/rules"
+echo "find_package(whynan) and the installed binary work"
