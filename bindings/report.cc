@@ -1,0 +1,85 @@
+#include "finding/report.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "diagnose/conclude.h"
+#include "diagnose/merge.h"
+#include "finding/names.h"
+#include "report/json.h"
+#include "report/terminal.h"
+#include "rules/error/process.h"
+
+namespace whynan::bindings {
+namespace {
+
+using namespace nb::literals;
+
+void bind_report_type(nb::module_& m) {
+  nb::class_<Report>(m, "Report")
+      .def(nb::init<>())
+      .def_rw("steps", &Report::steps)
+      .def_rw("evaluation_batches", &Report::evaluation_batches)
+      .def_prop_ro("verdict", [](const Report& report) { return name_of(verdict_of(report)); })
+      .def_prop_ro("exit_status", &diagnose::exit_status)
+      .def(
+          "skip",
+          [](Report& report, std::string what, std::string why, bool unchecked) {
+            report.skipped.push_back({std::move(what), std::move(why), unchecked});
+          },
+          "what"_a, "why"_a, nb::kw_only(), "unchecked"_a)
+      .def("to_json", &report::to_json)
+      .def_static("from_json", &report::from_json, "text"_a)
+      .def("to_terminal", &report::to_terminal, "colour"_a = false);
+  m.def("wants_colour", &report::wants_colour, "descriptor"_a);
+}
+
+void set_exception(Process& process, std::string type, std::string message, std::string file,
+                   std::int64_t line, std::string source, int begin, int end) {
+  UncaughtException exception{.type = std::move(type), .message = std::move(message)};
+  exception.place.file = std::move(file);
+  if (line > 0) exception.place.line = line;
+  if (!source.empty()) exception.place.excerpt = Excerpt{std::move(source), begin, end};
+  process.exception = std::move(exception);
+}
+
+void bind_processes(nb::module_& m) {
+  nb::class_<Process>(m, "Process")
+      .def(nb::init<>())
+      .def_rw("report", &Process::report)
+      .def_rw("python", &Process::python)
+      .def_rw("started", &Process::started)
+      .def_rw("ended", &Process::ended)
+      .def_rw("rank", &Process::rank, nb::for_setter("rank"_a.none()))
+      .def_rw("frameworks", &Process::frameworks)
+      .def_rw("load_error", &Process::load_error)
+      .def_rw("exited_in_order", &Process::exited_in_order)
+      .def("set_exception", &set_exception, "type"_a, "message"_a, "file"_a, "line"_a, "source"_a,
+           "begin"_a, "end"_a);
+
+  m.def(
+      "merge_parts", [](const std::vector<Report>& parts) { return diagnose::merge_parts(parts); },
+      "parts"_a);
+  m.def(
+      "conclude_run",
+      [](const std::vector<Process>& processes, int status, std::string signal) {
+        return diagnose::conclude(processes, Ending{status, std::move(signal)});
+      },
+      "processes"_a, "status"_a, "signal"_a);
+  m.def(
+      "conclude_block",
+      [](const Process& process) { return diagnose::conclude({&process, 1}, std::nullopt); },
+      "process"_a);
+}
+
+}  // namespace
+
+void bind_report(nb::module_& m) {
+  bind_report_type(m);
+  bind_processes(m);
+}
+
+}  // namespace whynan::bindings

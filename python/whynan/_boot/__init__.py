@@ -1,0 +1,6 @@
+"""The code that `whynan run` starts in every Python process of the command.
+
+`site/sitecustomize.py` loads this folder under an alias, without the rest of whynan, which that
+Python may not have. So these modules import each other relatively, run on Python 3.7, and at
+start-up import nothing that costs time.
+"""

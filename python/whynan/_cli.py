@@ -1,0 +1,29 @@
+"""The `whynan` console script. The core parses the arguments."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from whynan import _core
+from whynan._boot.facts import encodable
+from whynan._run.launcher import run
+from whynan._run.output import RefusedError, write_text
+
+_STDOUT = 1
+_STDERR = 2
+
+
+def main() -> int:
+    command = _core.parse_command([os.fsencode(argument) for argument in sys.argv[1:]])
+    if isinstance(command, _core.Reply):
+        return _print(command)
+    try:
+        return run(command)
+    except RefusedError as refused:
+        return _print(_core.refusal(encodable(refused.problem), encodable(refused.hint)))
+
+
+def _print(reply: _core.Reply) -> int:
+    write_text(_STDOUT if reply.status == 0 else _STDERR, reply.text)
+    return reply.status

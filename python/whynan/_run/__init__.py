@@ -1,0 +1,1 @@
+"""The parent process of `whynan run`."""

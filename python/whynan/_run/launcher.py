@@ -1,0 +1,93 @@
+"""`whynan run`: start the user's command under the watch, and report when it ends."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from whynan import _boot, _core
+from whynan._boot.facts import encodable
+from whynan._boot.protocol import FOLDER_VARIABLE
+from whynan._run import child
+from whynan._run.output import JsonFile, RefusedError, write_text
+from whynan._run.results import read_processes
+
+_STDERR = 2
+_SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(_boot.__file__)), "site")
+
+
+def run(request: _core.Run) -> int:
+    """Gives the exit status. If a signal killed the script, this process dies of it too."""
+    words = [os.fsdecode(word) for word in request.arguments]
+    json_file = JsonFile(os.fsdecode(request.json_path), words) if request.json_path else None
+
+    with child.signals_held() as mask:
+        try:
+            report, code = _watch(_command_line(request.target, words), mask)
+        except RefusedError as refused:
+            if json_file is not None:  # An earlier run's report must not pass for this one's.
+                json_file.write(_report_of_refusal(words[0], refused).to_json())
+            raise
+        write_text(_STDERR, report.to_terminal(colour=_core.wants_colour(_STDERR)))
+        if json_file is not None:
+            json_file.write(report.to_json())
+
+    if code < 0 and report.verdict != "failing":
+        child.die_of(-code)
+    return report.exit_status
+
+
+def _command_line(target: _core.Target, words: list[str]) -> list[str]:
+    if target is _core.Target.COMMAND:
+        return words
+    if target is _core.Target.MODULE:
+        return [sys.executable, "-m", *words]
+    script = words[0]
+    try:
+        if script != "-":
+            os.stat(script)
+    except OSError as error:
+        hint = f"to run a command: whynan run -- {script} ..." if shutil.which(script) else ""
+        raise RefusedError(f"cannot open the script '{script}': {error.strerror}", hint) from error
+    return [sys.executable, *words]
+
+
+def _watch(command: list[str], mask: set[int]) -> tuple[_core.Report, int]:
+    try:
+        folder = tempfile.mkdtemp(prefix="whynan-")
+    except OSError as error:
+        raise RefusedError(f"cannot make a temporary folder: {error}", "set TMPDIR") from error
+    try:
+        code = child.wait_for(_start(command, folder, mask))
+        processes = read_processes(Path(folder))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    if code < 0:
+        return _core.conclude_run(processes, 128 - code, child.signal_name(-code)), code
+    return _core.conclude_run(processes, code, ""), code
+
+
+def _start(command: list[str], folder: str, mask: set[int]) -> int:
+    # An empty entry would put the working folder on the script's path.
+    path = os.pathsep.join(filter(None, [_SITE_FOLDER, os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, FOLDER_VARIABLE: os.path.abspath(folder)}
+    try:
+        return child.spawn(command, environment, mask)
+    except OSError as error:
+        program = command[0]
+        hint = ""
+        if program.endswith(".py"):
+            hint = f"to run a script, leave out the --: whynan run {program}"
+        elif error.errno == errno.ENOEXEC:
+            hint = "a shell script needs a first line such as #!/bin/sh"
+        raise RefusedError(f"cannot start '{program}': {error.strerror}", hint) from error
+
+
+def _report_of_refusal(what: str, refused: RefusedError) -> _core.Report:
+    report = _core.Report()
+    report.skip(encodable(what), encodable(refused.problem), unchecked=True)
+    return report

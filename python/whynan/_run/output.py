@@ -1,0 +1,84 @@
+"""Where the launcher's own words go: the terminal, and the file that `--json` names."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+
+
+class RefusedError(Exception):
+    """A job that whynan cannot do, for a reason that the user can put right."""
+
+    def __init__(self, problem: str, hint: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.hint = hint
+
+
+def write_text(descriptor: int, text: str) -> None:
+    """A closed stream, or a reader that has left, must not change the exit status."""
+    with suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
+        stream.write(text.encode())
+
+
+class JsonFile:
+    """Checked before the training starts, so that hours of it do not end in a lost report."""
+
+    def __init__(self, path: str, command: Sequence[str]) -> None:
+        self._shown = path
+        self._is_stream = _is_stream(path)
+        self._path = path if self._is_stream else os.path.realpath(path)
+        self._partial = os.path.join(os.path.dirname(self._path), f".whynan-{os.getpid()}.part")
+        if path.endswith(os.sep) or os.path.isdir(path):
+            raise self._refusal("it is a folder")
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise self._refusal("it is read-only")
+        if not self._is_stream:
+            self._refuse_the_users_files(command)
+            try:
+                with open(self._partial, "xb"):
+                    os.unlink(self._partial)
+                with suppress(FileNotFoundError):
+                    os.stat(self._path)  # Fails on a name that is too long, or a loop of links.
+            except OSError as error:
+                raise self._refusal(error.strerror or str(error)) from error
+
+    def write(self, text: str) -> None:
+        try:
+            with open(self._path if self._is_stream else self._partial, "wb") as file:
+                file.write(text.encode())
+            if not self._is_stream:
+                os.replace(self._partial, self._path)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(self._partial)
+            raise self._refusal(error.strerror or str(error)) from error
+
+    def _refuse_the_users_files(self, command: Sequence[str]) -> None:
+        if any(_is_same_file(self._path, word) for word in command):
+            raise self._refusal("it would overwrite a file that the command names")
+        # `--json train.py config.yaml` is a forgotten file name, and `-m train` names no file.
+        if self._path.endswith(".py"):
+            raise self._refusal("it would overwrite Python source")
+        if _is_same_file(self._path, 1) or _is_same_file(self._path, 2):
+            raise self._refusal("the script's own output goes there")
+
+    def _refusal(self, reason: str) -> RefusedError:
+        return RefusedError(f"cannot write the report to '{self._shown}': {reason}")
+
+
+def _is_stream(path: str) -> bool:
+    """A pipe or a device is written in place: a rename would replace it with a file."""
+    try:
+        return not stat.S_ISREG(os.stat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _is_same_file(path: str, other: str | int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.stat(other))
+    except OSError:
+        return False

@@ -1,0 +1,155 @@
+#include "cli/command.h"
+
+#include <fmt/core.h>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <memory>
+
+#include "cli/explain.h"
+#include "report/text.h"
+
+namespace whynan::cli {
+namespace {
+
+using Arguments = std::span<const std::string>;
+
+constexpr std::string_view kUsage = R"(Usage: whynan run [OPTIONS] SCRIPT [ARGS]
+       whynan explain [RULE]
+)";
+
+constexpr std::string_view kRunUsage = R"(Usage: whynan run [OPTIONS] SCRIPT [ARGS]
+       whynan run [OPTIONS] -m MODULE [ARGS]
+       whynan run [OPTIONS] -- COMMAND...
+)";
+
+constexpr std::string_view kRunFooter =
+    R"(Options come first: whatever follows the script is the script's. The third form reaches
+every Python process that the command starts, such as those of torchrun or a shell script.
+
+Exit status: 0 healthy, 1 a numeric failure was found, 2 whynan could not do the job, or
+the script's own status if it failed for another reason.)";
+
+// CLI11 cannot derive a usage line for arguments that it is never shown.
+class UsageFormatter : public CLI::Formatter {
+ public:
+  explicit UsageFormatter(std::string_view usage) : usage_(usage) {}
+
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override {
+    return fmt::format("\n{}", usage_);
+  }
+
+ private:
+  std::string_view usage_;
+};
+
+class Parser {
+ public:
+  Parser() {
+    run_verb_ = app_.add_subcommand("run", "Run a training script, and name the cause of a NaN");
+    run_verb_->formatter(std::make_shared<UsageFormatter>(kRunUsage));
+    run_verb_->footer(std::string(kRunFooter));
+    json_ = run_verb_->add_option("--json", run_.json_path, "Also write the report as JSON");
+    json_->type_name("FILE");
+
+    explain_verb_ = app_.add_subcommand("explain", "List the rules, or explain one");
+    explain_verb_->add_option("RULE", rule_, "A rule as KIND/name, or a KIND to list its rules");
+
+    app_.formatter(std::make_shared<UsageFormatter>(kUsage));
+    app_.set_version_flag("--version", fmt::format("whynan {}", version()), "Print the version");
+    app_.require_subcommand(0, 1);
+  }
+
+  Command parse(Arguments arguments) {
+    if (arguments.empty()) return Reply{app_.help(), kCannotDo};
+    const std::string& verb = arguments.front();
+    if (!verb.starts_with('-') && verb != "run" && verb != "explain") {
+      return refusal(fmt::format("unknown command '{}'", verb),
+                     verb.ends_with(".py") ? "to watch a script: whynan run " + verb
+                                           : "the commands are `run` and `explain`");
+    }
+
+    const Arguments ours = verb == "run" ? arguments.first(end_of_options(arguments)) : arguments;
+    try {
+      app_.parse(std::vector<std::string>(ours.rbegin(), ours.rend()));
+    } catch (const CLI::CallForHelp&) {
+      return Reply{app_.help()};
+    } catch (const CLI::CallForVersion& request) {
+      return Reply{fmt::format("{}\n", request.what())};
+    } catch (const CLI::ParseError& error) {
+      return refusal(error.what(),
+                     verb == "run" ? "see `whynan run --help`" : "see `whynan --help`");
+    }
+    if (verb == "run") return finish_run(arguments.subspan(ours.size()));
+    if (explain_verb_->parsed()) return explain(rule_);
+    return refusal("expected a command", "see `whynan --help`");
+  }
+
+ private:
+  // Where the user's own command line starts. CLI11 never sees it, so it cannot alter it.
+  std::size_t end_of_options(Arguments arguments) const {
+    std::size_t index = 1;
+    while (index < arguments.size()) {
+      const std::string& word = arguments[index];
+      if (!word.starts_with('-') || word == "-" || word == "--" || word.starts_with("-m")) break;
+      const CLI::Option* option = run_verb_->get_option_no_throw(word);
+      index += option != nullptr && option->get_items_expected_min() > 0 ? 2 : 1;
+    }
+    return std::min(index, arguments.size());
+  }
+
+  Command finish_run(Arguments theirs) {
+    const std::string& path = run_.json_path;
+    if (path == "-") {
+      return refusal("--json - is not possible under `run`: standard output is the script's",
+                     "give a file: --json report.json");
+    }
+    if (json_->count() > 0 && (path.empty() || path.starts_with('-'))) {
+      return refusal(fmt::format("--json expects a file name, found '{}'", path));
+    }
+    if (theirs.empty()) {
+      return refusal("`run` expects a script, -m MODULE or -- COMMAND",
+                     path.empty() ? "see `whynan run --help`"
+                                  : fmt::format("'{}' was taken as the file for --json", path));
+    }
+
+    const std::string& first = theirs.front();
+    run_.arguments.assign(theirs.begin(), theirs.end());
+    if (first == "--" || first == "-m") {
+      run_.arguments.erase(run_.arguments.begin());
+    } else if (first.starts_with("-m")) {
+      run_.arguments.front().erase(0, 2);
+    }
+    run_.target = first == "--"             ? Target::kCommand
+                  : first.starts_with("-m") ? Target::kModule
+                                            : Target::kScript;
+    if (run_.arguments.empty() || run_.arguments.front().empty()) {
+      if (run_.target == Target::kScript) return refusal("the name of the script is empty");
+      return refusal(first == "--" ? "-- expects a command after it" : "-m expects a module");
+    }
+    return run_;
+  }
+
+  CLI::App app_{"whynan finds the root cause of NaNs in training.", "whynan"};
+  CLI::App* run_verb_ = nullptr;
+  CLI::App* explain_verb_ = nullptr;
+  CLI::Option* json_ = nullptr;
+  Run run_;
+  std::string rule_;
+};
+
+}  // namespace
+
+Command parse(std::span<const std::string> arguments) { return Parser().parse(arguments); }
+
+Reply refusal(std::string_view problem, std::string_view hint) {
+  std::string text = fmt::format("whynan: error: {}\n", report::printable(problem));
+  if (!hint.empty()) text += fmt::format("  {}\n", report::printable(hint));
+  return {text, kCannotDo};
+}
+
+std::string_view version() { return WHYNAN_VERSION; }
+
+}  // namespace whynan::cli

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace whynan::cli {
+
+// The status of a job that whynan could not do.
+inline constexpr int kCannotDo = 2;
+
+// A command that needs nothing more than printing: help, an explanation, a usage error.
+// The text goes to standard output if the status is 0, and otherwise to standard error.
+struct Reply {
+  std::string text;
+  int status = 0;
+};
+
+// The three forms of `whynan run`.
+enum class Target { kScript, kModule, kCommand };
+
+struct Run {
+  Target target = Target::kScript;
+  // The script, module or program, then its own arguments, byte for byte. Never empty.
+  std::vector<std::string> arguments{};
+  std::string json_path{};  // Empty for none.
+};
+
+using Command = std::variant<Reply, Run>;
+
+// `arguments` leaves out the program's name. Bad usage is a `Reply`, never an exception.
+Command parse(std::span<const std::string> arguments);
+
+// `whynan: error: PROBLEM`, then the hint on a line of its own.
+Reply refusal(std::string_view problem, std::string_view hint = {});
+
+std::string_view version();
+
+}  // namespace whynan::cli

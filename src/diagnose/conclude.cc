@@ -1,0 +1,65 @@
+#include "diagnose/conclude.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "diagnose/merge.h"
+#include "rules/error/no_step_seen.h"
+#include "rules/error/script_crashed.h"
+
+namespace whynan::diagnose {
+namespace {
+
+// What a process could not put in its own report.
+std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
+  if (!process.load_error.empty() && std::ranges::count(process.frameworks, "torch") > 0) {
+    return Skipped{.what = "torch in " + process.python,
+                   .why = "that Python cannot import whynan: " + process.load_error,
+                   .unchecked = true};
+  }
+  if (process.saw_work() && !process.exited_in_order && !run_failed) {
+    return Skipped{.what = "the last steps of a process",
+                   .why = "it was killed or left by `os._exit`, so they are not counted"};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Report conclude(std::span<const Process> processes, const std::optional<Ending>& ending) {
+  const bool failed =
+      ending ? ending->status != 0 : std::ranges::any_of(processes, [](const Process& process) {
+        return process.exception.has_value();
+      });
+  std::vector<Process> known(processes.begin(), processes.end());
+  for (Process& process : known) {
+    if (auto skipped = blind_spot_of(process, failed)) {
+      process.report.skipped.push_back(std::move(*skipped));
+    }
+  }
+  Report report = merge_processes(known);
+  if (ending) report.script_exit = ending->status;
+  // A numeric failure explains the crashes: whynan stopped one process, and its peers followed.
+  if (verdict_of(report) == Verdict::kFailing) return report;
+
+  // An adapter that broke saw no step either, but its own words say why.
+  const bool is_explained = std::ranges::any_of(processes, [](const Process& process) {
+    return verdict_of(process.report) == Verdict::kIncomplete;
+  });
+  if (failed) {
+    report.findings.push_back(rules::script_crashed(processes, ending));
+  } else if (std::ranges::none_of(processes, &Process::saw_work) && !is_explained) {
+    report.findings.push_back(rules::no_step_seen(processes));
+  }
+  std::ranges::stable_sort(report.findings, {}, &Finding::role);
+  return report;
+}
+
+int exit_status(const Report& report) {
+  const Verdict verdict = verdict_of(report);
+  if (verdict == Verdict::kFailing) return 1;
+  if (const int status = report.script_exit.value_or(0); status != 0) return status;
+  return verdict == Verdict::kIncomplete ? 2 : 0;
+}
+
+}  // namespace whynan::diagnose

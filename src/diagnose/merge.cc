@@ -1,0 +1,113 @@
+#include "diagnose/merge.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <set>
+#include <tuple>
+#include <vector>
+
+namespace whynan::diagnose {
+namespace {
+
+constexpr std::int64_t kUnknown = std::numeric_limits<std::int64_t>::max();
+
+std::vector<Place> without_ranks(std::vector<Place> places) {
+  for (Place& place : places) place.rank.reset();
+  return places;
+}
+
+bool is_same(const Finding& left, const Finding& right) {
+  return left.rule == right.rule && left.role == right.role && left.message == right.message &&
+         without_ranks(left.where) == without_ranks(right.where);
+}
+
+struct Repeated {
+  Finding finding;
+  std::set<std::int64_t> ranks;
+};
+
+std::vector<Finding> merge_findings(std::span<const Report> reports) {
+  std::vector<Repeated> distinct;
+  for (const Report& report : reports) {
+    for (const Finding& finding : report.findings) {
+      auto known = std::ranges::find_if(
+          distinct, [&](const Repeated& other) { return is_same(other.finding, finding); });
+      if (known == distinct.end()) known = distinct.insert(known, {finding, {}});
+      if (finding.where.empty()) continue;
+      if (const auto rank = finding.where.front().rank) known->ranks.insert(*rank);
+    }
+  }
+  std::vector<Finding> findings;
+  for (auto& [finding, ranks] : distinct) {
+    if (ranks.size() > 1) {
+      finding.notes.push_back({"ranks", fmt::format("the same on {}", fmt::join(ranks, ", "))});
+    }
+    findings.push_back(std::move(finding));
+  }
+  std::ranges::stable_sort(findings, {}, &Finding::role);
+  return findings;
+}
+
+// Orders processes by their top finding. What is unknown sorts last.
+auto onset_of(const Process& process) {
+  const std::vector<Finding>& findings = process.report.findings;
+  const auto top = std::ranges::min_element(findings, {}, &Finding::role);
+  const Finding none{.role = Role::kWarning};
+  const Finding& finding = top == findings.end() ? none : *top;
+  const Place place = finding.where.empty() ? Place{} : finding.where.front();
+  return std::tuple(finding.role, place.step.value_or(kUnknown),
+                    place.phase ? static_cast<std::int64_t>(*place.phase) : kUnknown,
+                    finding.confidence, process.rank.value_or(kUnknown), process.started);
+}
+
+// Ranks do the same steps at the same time, and a forked child inherits its parent's count. Time
+// tells them from scripts that ran in turn, even where a launcher sets no rank.
+std::int64_t count_once(std::vector<Process> processes, std::int64_t Report::* counter) {
+  std::erase_if(processes, [&](const Process& process) { return process.report.*counter == 0; });
+  std::ranges::sort(processes, {}, &Process::started);
+  std::int64_t total = 0;
+  std::int64_t most_in_group = 0;
+  double group_end = -std::numeric_limits<double>::infinity();
+  for (const Process& process : processes) {
+    if (process.started > group_end) total += std::exchange(most_in_group, 0);
+    most_in_group = std::max(most_in_group, process.report.*counter);
+    group_end = std::max(group_end, process.ended);
+  }
+  return total + most_in_group;
+}
+
+}  // namespace
+
+Report merge_parts(std::span<const Report> parts) {
+  Report merged{.findings = merge_findings(parts)};
+  for (const Report& part : parts) {
+    merged.steps += part.steps;
+    merged.evaluation_batches += part.evaluation_batches;
+    for (const Skipped& skipped : part.skipped) {
+      if (std::ranges::count(merged.skipped, skipped) == 0) merged.skipped.push_back(skipped);
+    }
+  }
+  return merged;
+}
+
+Report merge_processes(std::span<const Process> processes) {
+  std::vector<Process> ordered(processes.begin(), processes.end());
+  std::ranges::stable_sort(ordered, {}, onset_of);
+  std::vector<Report> reports;
+  for (const Process& process : ordered) {
+    for (Finding& finding : reports.emplace_back(process.report).findings) {
+      if (!finding.where.empty() && !finding.where.front().rank) {
+        finding.where.front().rank = process.rank;
+      }
+    }
+  }
+  Report merged = merge_parts(reports);
+  merged.steps = count_once(ordered, &Report::steps);
+  merged.evaluation_batches = count_once(ordered, &Report::evaluation_batches);
+  return merged;
+}
+
+}  // namespace whynan::diagnose

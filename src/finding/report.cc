@@ -1,0 +1,21 @@
+#include "finding/report.h"
+
+#include <algorithm>
+
+#include "finding/names.h"
+
+namespace whynan {
+
+Verdict verdict_of(const Report& report) {
+  bool incomplete = std::ranges::any_of(report.skipped, &Skipped::unchecked);
+  for (const Finding& finding : report.findings) {
+    if (kind_of(finding.rule) == "error") {
+      incomplete = true;
+    } else if (finding.role != Role::kWarning) {
+      return Verdict::kFailing;
+    }
+  }
+  return incomplete ? Verdict::kIncomplete : Verdict::kHealthy;
+}
+
+}  // namespace whynan

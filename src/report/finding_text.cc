@@ -1,0 +1,240 @@
+#include "report/finding_text.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "finding/names.h"
+#include "report/quote.h"
+#include "report/text.h"
+
+namespace whynan::report {
+namespace {
+
+constexpr std::size_t kPlacesShown = 5;
+// With less room than this beside its marker, a note that does not fit goes under the marker.
+constexpr int kNarrowestNote = 40;
+// A note with this label vouches for the fixes, so it follows them.
+constexpr std::string_view kProofLabel = "proved";
+
+std::string location_of(const Place& place) {
+  if (!place.line) return place.file;
+  return fmt::format("{}{}{}", place.file, place.file.empty() ? "line " : ":", *place.line);
+}
+
+// The keys of `place`, without those that `known` has already told the reader.
+std::vector<std::string> keys_of(const Place& place, const Place& known = {}) {
+  std::vector<std::string> keys;
+  const auto add_number = [&](std::string_view key, std::optional<std::int64_t> Place::* member) {
+    const std::optional<std::int64_t>& value = place.*member;
+    if (value && value != known.*member) keys.push_back(fmt::format("{} {}", key, *value));
+  };
+  const auto add_name = [&](std::string_view key, std::string Place::* member) {
+    const std::string& value = place.*member;
+    if (!value.empty() && value != known.*member) keys.push_back(fmt::format("{} {}", key, value));
+  };
+  add_number("rank", &Place::rank);
+  add_number("step", &Place::step);
+  add_number("epoch", &Place::epoch);
+  if (place.phase && place.phase != known.phase) keys.emplace_back(name_of(*place.phase));
+  if (place.sample && place.sample != known.sample) {
+    keys.push_back(
+        std::visit([](const auto& id) { return fmt::format("sample {}", id); }, *place.sample));
+  }
+  add_name("field", &Place::field);
+  add_name("transform", &Place::transform);
+  add_name("module", &Place::module);
+  add_name("op", &Place::op);
+  add_name("tensor", &Place::tensor);
+  return keys;
+}
+
+std::string describe(const Place& place, const Place& known = {}) {
+  std::vector<std::string> parts = keys_of(place, known);
+  if (std::string location = location_of(place); !location.empty()) {
+    parts.insert(parts.begin(), std::move(location));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string join_known(std::string_view left, std::string_view right) {
+  return fmt::format("{}{}{}", left, left.empty() || right.empty() ? "" : ": ", right);
+}
+
+struct QuotedPlace {
+  const Place* place;
+  const Excerpt* excerpt;
+  std::int64_t line;
+};
+
+class FindingPrinter {
+ public:
+  FindingPrinter(const Finding& finding, Style style)
+      : finding_(finding),
+        style_(style),
+        tint_(finding.role == Role::kCause ? Tint::kRed : Tint::kYellow),
+        shown_(std::span(finding.where).first(std::min(finding.where.size(), kPlacesShown))) {
+    for (const Place& place : shown_) {
+      if (place.excerpt && place.line) {
+        quoted_.push_back({&place, &*place.excerpt, *place.line});
+        gutter_ = std::max(gutter_, width_of(std::to_string(*place.line)));
+      } else {
+        unquoted_.push_back(&place);
+      }
+    }
+  }
+
+  std::string print() && {
+    print_heading();
+    print_sources();
+    print_notes();
+    return std::move(text_);
+  }
+
+ private:
+  bool is_main(const Place* place) const { return place == shown_.data(); }
+
+  void print_heading() {
+    const std::string label = fmt::format("{}[{}]", name_of(finding_.role), finding_.rule);
+    text_ += fmt::format("{}: {}\n", style_.paint(tint_, printable(label)),
+                         style_.paint(Tint::kPlain, printable(finding_.message)));
+    if (!shown_.empty()) print_arrow("-->", describe(shown_.front()));
+  }
+
+  void print_arrow(std::string_view arrow, std::string_view target) {
+    if (target.empty()) return;
+    text_ += fmt::format("{:{}}{} {}\n", "", gutter_, style_.paint(Tint::kBlue, arrow),
+                         printable(target));
+  }
+
+  void print_row(std::string_view number, std::string_view content) {
+    text_ += style_.paint(Tint::kBlue, fmt::format("{:>{}} |", number, gutter_));
+    text_ += fmt::format("{}{}\n", content.empty() ? "" : " ", content);
+  }
+
+  // Files come in the order of their first mention.
+  void print_sources() {
+    for (std::span<QuotedPlace> rest = quoted_; !rest.empty();) {
+      const Place& first = *rest.front().place;
+      const auto others = std::ranges::stable_partition(
+          rest, [&](const QuotedPlace& quoted) { return quoted.place->file == first.file; });
+      const std::span<QuotedPlace> group = rest.first(rest.size() - others.size());
+      if (!is_main(&first)) print_arrow(":::", location_of(first));
+      std::ranges::stable_sort(group, {}, &QuotedPlace::line);
+      print_file(group);
+      rest = rest.subspan(group.size());
+    }
+  }
+
+  void print_file(std::span<const QuotedPlace> group) {
+    print_row("", "");
+    std::int64_t last_line = group.front().line;
+    std::optional<std::string> last_text;
+    for (const auto& [place, excerpt, line] : group) {
+      const Quote quoted = quote(*excerpt, room());
+      if (line - last_line > 1) text_ += style_.paint(Tint::kBlue, "...") + "\n";
+      if (line != last_line || quoted.text != last_text) {
+        print_row(std::to_string(line), quoted.text);
+      }
+      print_marker(quoted, *place);
+      last_line = line;
+      last_text = quoted.text;
+    }
+    print_row("", "");
+  }
+
+  void print_marker(const Quote& quoted, const Place& place) {
+    const Tint tint = is_main(&place) ? tint_ : Tint::kBlue;
+    std::string row =
+        std::string(quoted.mark_column, ' ') +
+        style_.paint(tint, std::string(quoted.mark_width, is_main(&place) ? '^' : '-'));
+    const std::string note = marker_note(place);
+    int indent = quoted.mark_column + quoted.mark_width + 1;
+    if (note.empty()) {
+      print_row("", row);
+    } else if (room() - indent < std::min(width_of(note), kNarrowestNote)) {
+      print_row("", row);
+      indent = std::clamp(room() - width_of(note), 0, quoted.mark_column);
+      row.assign(indent, ' ');
+    } else {
+      row += ' ';
+    }
+    for (const std::string& line : wrap(note, room() - indent)) {
+      print_row("", row + style_.paint(tint, line));
+      row.assign(indent, ' ');
+    }
+  }
+
+  // The marked code already shows the op, and with it the phase.
+  std::string marker_note(const Place& place) const {
+    Place known = shown_.front();
+    known.op = place.op;
+    known.phase = place.phase;
+    const std::vector<std::string> keys = keys_of(place, known);
+    if (keys.empty()) return place.note;
+    return fmt::format("{}{}({})", place.note, place.note.empty() ? "" : " ",
+                       fmt::join(keys, ", "));
+  }
+
+  std::vector<Note> all_notes() const {
+    std::vector<Note> notes;
+    for (const Place* place : unquoted_) {
+      const std::string text =
+          is_main(place) ? place->note : join_known(describe(*place, shown_.front()), place->note);
+      if (!text.empty()) notes.push_back({is_main(place) ? "here" : "also", text});
+    }
+    if (const std::size_t hidden = finding_.where.size() - shown_.size(); hidden > 0) {
+      notes.push_back({"also", fmt::format("{} more {}, listed in the JSON report", hidden,
+                                           hidden == 1 ? "place" : "places")});
+    }
+    for (const Note& note : finding_.notes) {
+      if (note.label != kProofLabel) notes.push_back(note);
+    }
+    for (const Fix& fix : finding_.fixes) {
+      notes.push_back({"fix", fix.verified ? fix.text + " (verified)" : fix.text});
+    }
+    for (const Note& note : finding_.notes) {
+      if (note.label == kProofLabel) notes.push_back(note);
+    }
+    notes.push_back({"confidence", std::string(name_of(finding_.confidence))});
+    notes.push_back({"more", "whynan explain " + finding_.rule});
+    return notes;
+  }
+
+  void print_notes() {
+    const std::vector<Note> notes = all_notes();
+    int label_width = 0;
+    for (const Note& note : notes) label_width = std::max(label_width, width_of(note.label) + 2);
+    const std::string line_break = "\n" + std::string(kColumns - room() + label_width, ' ');
+    for (const Note& note : notes) {
+      text_ += fmt::format("{:{}} {} {}{:{}}{}\n", "", gutter_, style_.paint(Tint::kBlue, "="),
+                           style_.paint(Tint::kPlain, printable(note.label) + ":"), "",
+                           label_width - width_of(note.label) - 1,
+                           fmt::join(wrap(note.text, room() - label_width), line_break));
+    }
+  }
+
+  // The columns to the right of the gutter and its bar.
+  int room() const { return kColumns - gutter_ - 3; }
+
+  const Finding& finding_;
+  Style style_;
+  Tint tint_;
+  std::span<const Place> shown_;
+  std::vector<QuotedPlace> quoted_;
+  std::vector<const Place*> unquoted_;
+  int gutter_ = 2;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string finding_text(const Finding& finding, Style style) {
+  return FindingPrinter(finding, style).print();
+}
+
+}  // namespace whynan::report

@@ -1,0 +1,89 @@
+#include "report/terminal.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "finding/names.h"
+#include "report/finding_text.h"
+#include "report/style.h"
+#include "report/text.h"
+
+namespace whynan::report {
+namespace {
+
+constexpr std::size_t kSkippedShown = 6;
+
+std::string counted(std::int64_t count, std::string_view one, std::string_view many) {
+  return fmt::format("{} {}", count, count == 1 ? one : many);
+}
+
+std::string skipped_text(std::vector<Skipped> all, Style style) {
+  std::ranges::stable_partition(all, &Skipped::unchecked);
+  std::string text;
+  for (std::size_t index = 0; index < std::min(all.size(), kSkippedShown); ++index) {
+    const Skipped& skipped = all[index];
+    const std::string_view label = skipped.unchecked ? "not checked:" : "not seen into:";
+    const int indent = width_of(label) + 1;
+    const auto lines = wrap(fmt::format("{}: {}", skipped.what, skipped.why), kColumns - indent);
+    text += fmt::format("{} {}\n", style.paint(Tint::kYellow, label),
+                        fmt::join(lines, "\n" + std::string(indent, ' ')));
+  }
+  if (all.size() > kSkippedShown) {
+    text += fmt::format("and {} more, listed in the JSON report\n", all.size() - kSkippedShown);
+  }
+  return text;
+}
+
+std::string what_was_checked(const Report& report) {
+  std::vector<std::string> parts;
+  if (report.steps > 0 || report.evaluation_batches == 0) {
+    parts.push_back(counted(report.steps, "step", "steps"));
+  }
+  if (report.evaluation_batches > 0) {
+    parts.push_back(counted(report.evaluation_batches, "evaluation batch", "evaluation batches"));
+  }
+  return fmt::format("{} checked", fmt::join(parts, " and "));
+}
+
+std::string verdict_line(const Report& report, Style style) {
+  std::vector<std::string> parts;
+  for (const Role role : {Role::kCause, Role::kSymptom, Role::kWarning}) {
+    if (const auto count = std::ranges::count(report.findings, role, &Finding::role); count > 0) {
+      parts.push_back(counted(count, name_of(role), fmt::format("{}s", name_of(role))));
+    }
+  }
+  parts.push_back(what_was_checked(report));
+
+  const Verdict verdict = verdict_of(report);
+  const Tint tint = verdict == Verdict::kHealthy   ? Tint::kGreen
+                    : verdict == Verdict::kFailing ? Tint::kRed
+                                                   : Tint::kYellow;
+  return fmt::format("whynan: {} ({})\n", style.paint(tint, name_of(verdict)),
+                     fmt::join(parts, ", "));
+}
+
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace
+
+std::string to_terminal(const Report& report, bool colour) {
+  const Style style{colour};
+  std::string text;
+  for (const Finding& finding : report.findings) text += finding_text(finding, style) + "\n";
+  return text + skipped_text(report.skipped, style) + verdict_line(report, style);
+}
+
+bool wants_colour(int descriptor) {
+  return isatty(descriptor) != 0 && environment("NO_COLOR").empty() &&
+         environment("TERM") != "dumb";
+}
+
+}  // namespace whynan::report

@@ -1,0 +1,95 @@
+#include "rules/error/no_step_seen.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <string>
+
+namespace whynan::rules {
+namespace {
+
+constexpr RuleText kText{
+    .id = "error/no-step-seen",
+    .summary = "nothing was seen to train or evaluate, so nothing was checked",
+    .explanation =
+        R"(The code ran to its end, but whynan saw neither a training step nor an
+evaluation batch. That says nothing about the model, so the verdict is
+`incomplete`.
+
+The usual reasons:
+- The code never imports torch, or trains with Keras, TensorFlow or JAX, which
+  whynan does not watch.
+- It left before its first batch: an empty data set, a finished checkpoint.
+- whynan did not reach the process that trains. It gets there through
+  PYTHONPATH, which `python -I`, `-S` and `-E` ignore, and which a shell script,
+  `env -i`, `sudo`, a container or a job scheduler may replace or drop.
+- The training runs in another Python, which cannot import whynan.
+
+To confirm, start the training script itself: `whynan run train.py`.
+
+To fix it, install whynan into the Python that trains, keep the old value when
+you set the path (`PYTHONPATH=src:$PYTHONPATH`), or put `with whynan.watch():`
+around the training loop.)"};
+
+struct Reason {
+  std::string why;
+  std::string fix;
+};
+
+bool imported_torch(const Process& process) {
+  return std::ranges::count(process.frameworks, "torch") > 0;
+}
+
+Reason likeliest_reason(std::span<const Process> processes) {
+  if (processes.empty()) {
+    return {
+        "no Python process loaded whynan: `python -I`, `-S` and `-E` keep it out, as does a "
+        "cleared environment or a replaced PYTHONPATH",
+        "start the training script itself with `whynan run`, or keep PYTHONPATH as it is given"};
+  }
+  std::set<std::string> unwatched;
+  for (const Process& process : processes) {
+    if (!process.load_error.empty()) {
+      return {fmt::format("{} cannot import whynan: {}", process.python, process.load_error),
+              "install whynan into that Python, which must be 3.9 or newer"};
+    }
+    unwatched.insert(process.frameworks.begin(), process.frameworks.end());
+  }
+  unwatched.erase("torch");
+  if (!unwatched.empty()) {
+    return {fmt::format("the code imported {}, but whynan watches only PyTorch",
+                        fmt::join(unwatched, " and ")),
+            ""};
+  }
+  if (std::ranges::none_of(processes, imported_torch)) {
+    return {"torch was never imported in a process that whynan reached",
+            "if another process does the training, start that one with `whynan run`"};
+  }
+  if (std::ranges::any_of(processes, [](const Process& process) {
+        return imported_torch(process) && !process.exited_in_order;
+      })) {
+    return {"a process imported torch, but was killed or left by `os._exit` before it reported",
+            "let the process that trains return, or leave by `sys.exit`"};
+  }
+  return {"torch was imported, but no model was seen to run on a batch",
+          "check that the loop has batches to run on, and epochs left to do"};
+}
+
+}  // namespace
+
+RuleText no_step_seen_text() { return kText; }
+
+Finding no_step_seen(std::span<const Process> processes) {
+  Finding finding{.rule = std::string(kText.id),
+                  .role = Role::kSymptom,
+                  .confidence = Confidence::kProven,
+                  .message = "no training step or evaluation batch was seen"};
+  Reason reason = likeliest_reason(processes);
+  finding.notes.push_back({"why", std::move(reason.why)});
+  if (!reason.fix.empty()) finding.fixes.push_back({std::move(reason.fix)});
+  finding.facts.emplace_back("python_processes", static_cast<std::int64_t>(processes.size()));
+  return finding;
+}
+
+}  // namespace whynan::rules

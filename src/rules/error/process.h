@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "finding/finding.h"
+#include "finding/report.h"
+
+namespace whynan {
+
+struct UncaughtException {
+  std::string type{};
+  std::string message{};
+  // The innermost line of the user's own code in the traceback. It may be empty.
+  Place place{};
+};
+
+// What one Python process of a run said about itself.
+struct Process {
+  Report report{};
+  std::string python{};  // The interpreter's path.
+  // When it first and last wrote, in seconds on a clock that all processes share.
+  double started = 0;
+  double ended = 0;
+  std::optional<std::int64_t> rank{};
+  // The top-level modules of the frameworks that it imported: "torch", "keras".
+  std::vector<std::string> frameworks{};
+  // Why this interpreter could not load whynan.
+  std::string load_error{};
+  // False when it was killed, or left by `os._exit` or `exec`.
+  bool exited_in_order = false;
+  std::optional<UncaughtException> exception{};
+
+  bool saw_work() const { return report.steps > 0 || report.evaluation_batches > 0; }
+};
+
+// How the command that whynan started came to its end.
+struct Ending {
+  int status = 0;        // As a shell shows it.
+  std::string signal{};  // "SIGKILL", if a signal killed it.
+};
+
+}  // namespace whynan
