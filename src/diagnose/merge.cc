@@ -7,12 +7,14 @@
 #include <limits>
 #include <set>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace whynan::diagnose {
 namespace {
 
 constexpr std::int64_t kUnknown = std::numeric_limits<std::int64_t>::max();
+constexpr double kForever = std::numeric_limits<double>::infinity();
 
 std::vector<Place> without_ranks(std::vector<Place> places) {
   for (Place& place : places) place.rank.reset();
@@ -70,11 +72,12 @@ std::int64_t count_once(std::vector<Process> processes, std::int64_t Report::* c
   std::ranges::sort(processes, {}, &Process::started);
   std::int64_t total = 0;
   std::int64_t most_in_group = 0;
-  double group_end = -std::numeric_limits<double>::infinity();
+  double group_end = -kForever;
   for (const Process& process : processes) {
     if (process.started > group_end) total += std::exchange(most_in_group, 0);
     most_in_group = std::max(most_in_group, process.report.*counter);
-    group_end = std::max(group_end, process.ended);
+    // Without its last word, a process may have lived to the end.
+    group_end = process.exited_in_order ? std::max(group_end, process.ended) : kForever;
   }
   return total + most_in_group;
 }
