@@ -6,7 +6,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(whynan VERSION ${version} LANGUAGES CXX)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 
-option(WHYNAN_PYTHON "Build the Python module" ${SKBUILD})
+option(WHYNAN_PYTHON "Build the Python module, as pip does" OFF)
 option(WHYNAN_TESTS "Build the C++ tests" OFF)
 option(WHYNAN_WERROR "Treat warnings as errors" OFF)
 
@@ -40,6 +40,10 @@ target_include_directories(whynan_internal INTERFACE src)
 target_compile_definitions(whynan_internal INTERFACE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_compile_options(whynan_internal INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WHYNAN_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # At -O3, GCC 12 sees overlapping copies in `"text" + string` where there are none.
+  target_compile_options(whynan_internal INTERFACE $<$<CONFIG:Release>:-Wno-restrict>)
+endif()
 target_link_libraries(whynan_internal INTERFACE
   hwy::hwy fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json)
 
@@ -58,7 +62,7 @@ if(NOT SKBUILD)
   target_link_libraries(whynan_cli PRIVATE whynan whynan_internal)
   include(cmake/install.cmake)
 endif()
-if(WHYNAN_PYTHON)
+if(WHYNAN_PYTHON OR SKBUILD)
   include(cmake/python_module.cmake)
 endif()
 if(WHYNAN_TESTS)

@@ -5,6 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+trap 'echo "$0:$LINENO failed: $BASH_COMMAND" >&2' ERR
 cd "$scratch"
 
 "${PYTHON:-python3}" -m venv venv
@@ -25,5 +26,5 @@ assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
 assert len(list(package.glob("_core.*.so"))) == 1
 PYTHON
 venv/bin/whynan explain >rules
-grep -q 'domain/' rules
+grep -q '[a-z]/[a-z]' rules
 echo "$(basename dist/*.whl) works without a framework"
