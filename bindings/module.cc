@@ -1,6 +1,8 @@
 #include "bindings.h"
 
 NB_MODULE(_core, m) {
+  // Caches hold objects until the process ends, and the user's standard error is not ours.
+  nanobind::set_leak_warnings(false);
   using namespace whynan::bindings;
   m.doc() = "The C++ core of whynan. Private: it may change in any release.";
   // A type must be bound before the signatures that name it.

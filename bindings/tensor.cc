@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -57,6 +58,8 @@ TensorView view_of(const nb::dlpack::dltensor& tensor) {
   }
   if (tensor.ndim < 0) reject(fmt::format("the DLPack tensor has {} axes", tensor.ndim));
   const auto rank = static_cast<std::size_t>(tensor.ndim);
+  const bool is_empty = std::find(tensor.shape, tensor.shape + rank, 0) != tensor.shape + rank;
+  if (tensor.data == nullptr && !is_empty) reject("the tensor has a shape but no memory");
   return {.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset,
           .dtype = dtype_of(tensor.dtype),
           .shape = {tensor.shape, rank},

@@ -26,14 +26,14 @@ def process_from(facts: dict[str, Any], report: _core.Report) -> _core.Process:
     if exception is not None:
         file, line, begin, end = exception["place"]
         source = encodable(linecache.getline(file, line).rstrip("\n"))
-        shown = encodable(_shortened(file))
+        shown = encodable(shortened(file))
         process.set_exception(
             exception["type"], exception["message"], shown, line, source, begin, end
         )
     return process
 
 
-def _shortened(path: str) -> str:
+def shortened(path: str) -> str:
     with suppress(OSError):  # The working folder may be gone.
         return path.removeprefix(os.path.join(os.getcwd(), ""))
     return path

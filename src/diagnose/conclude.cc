@@ -39,19 +39,19 @@ Report conclude(std::span<const Process> processes, const std::optional<Ending>&
   }
   Report report = merge_processes(known);
   if (ending) report.script_exit = ending->status;
-  // A numeric failure explains the crashes: whynan stopped one process, and its peers followed.
-  if (verdict_of(report) == Verdict::kFailing) return report;
+  // A bad step explains the crashes: whynan stopped one process, and its peers followed.
+  const auto is_warning = [](const Finding& finding) { return finding.role == Role::kWarning; };
+  if (!std::ranges::all_of(report.findings, is_warning)) return report;
 
   // An adapter that broke saw no step either, but its own words say why.
   const bool is_explained = std::ranges::any_of(processes, [](const Process& process) {
     return verdict_of(process.report) == Verdict::kIncomplete;
   });
   if (failed) {
-    report.findings.push_back(rules::script_crashed(processes, ending));
+    report.findings.insert(report.findings.begin(), rules::script_crashed(processes, ending));
   } else if (std::ranges::none_of(processes, &Process::saw_work) && !is_explained) {
-    report.findings.push_back(rules::no_step_seen(processes));
+    report.findings.insert(report.findings.begin(), rules::no_step_seen(processes));
   }
-  std::ranges::stable_sort(report.findings, {}, &Finding::role);
   return report;
 }
 

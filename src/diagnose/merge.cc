@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "finding/order.h"
+
 namespace whynan::diagnose {
 namespace {
 
@@ -49,7 +51,7 @@ std::vector<Finding> merge_findings(std::span<const Report> reports) {
     }
     findings.push_back(std::move(finding));
   }
-  std::ranges::stable_sort(findings, {}, &Finding::role);
+  sort_keeping_ties(findings, &Finding::role);
   return findings;
 }
 
@@ -98,7 +100,7 @@ Report merge_parts(std::span<const Report> parts) {
 
 Report merge_processes(std::span<const Process> processes) {
   std::vector<Process> ordered(processes.begin(), processes.end());
-  std::ranges::stable_sort(ordered, {}, onset_of);
+  std::ranges::sort(ordered, {}, onset_of);
   std::vector<Report> reports;
   for (const Process& process : ordered) {
     for (Finding& finding : reports.emplace_back(process.report).findings) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "finding/finding.h"
@@ -33,8 +34,11 @@ struct Report {
   std::optional<int> script_exit{};
 };
 
-// Failing: a finding that is neither a warning nor of the kind `error`. Otherwise incomplete: a
-// finding of the kind `error`, or something unchecked. Otherwise healthy.
+// The one rule of the kind `error` that reports a numeric failure.
+inline constexpr std::string_view kUnexplainedRule = "error/unexplained";
+
+// Failing: a finding of a numeric failure that is no mere warning. Otherwise incomplete: a finding
+// of another error, or something unchecked. Otherwise healthy.
 Verdict verdict_of(const Report& report);
 
 }  // namespace whynan

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "finding/names.h"
+#include "finding/order.h"
 #include "report/quote.h"
 #include "report/text.h"
 
@@ -120,11 +121,13 @@ class FindingPrinter {
   void print_sources() {
     for (std::span<QuotedPlace> rest = quoted_; !rest.empty();) {
       const Place& first = *rest.front().place;
-      const auto others = std::ranges::stable_partition(
-          rest, [&](const QuotedPlace& quoted) { return quoted.place->file == first.file; });
-      const std::span<QuotedPlace> group = rest.first(rest.size() - others.size());
+      const auto is_elsewhere = [&](const QuotedPlace& quoted) {
+        return quoted.place->file != first.file;
+      };
+      sort_keeping_ties(rest, is_elsewhere);
+      std::span<QuotedPlace> group(rest.begin(), std::ranges::find_if(rest, is_elsewhere));
       if (!is_main(&first)) print_arrow(":::", location_of(first));
-      std::ranges::stable_sort(group, {}, &QuotedPlace::line);
+      sort_keeping_ties(group, &QuotedPlace::line);
       print_file(group);
       rest = rest.subspan(group.size());
     }

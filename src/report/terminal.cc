@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "finding/names.h"
+#include "finding/order.h"
 #include "report/finding_text.h"
 #include "report/style.h"
 #include "report/text.h"
@@ -23,7 +24,7 @@ std::string counted(std::int64_t count, std::string_view one, std::string_view m
 }
 
 std::string skipped_text(std::vector<Skipped> all, Style style) {
-  std::ranges::stable_partition(all, &Skipped::unchecked);
+  sort_keeping_ties(all, [](const Skipped& skipped) { return !skipped.unchecked; });
   std::string text;
   for (std::size_t index = 0; index < std::min(all.size(), kSkippedShown); ++index) {
     const Skipped& skipped = all[index];

@@ -107,6 +107,11 @@ TEST(Conclude, ACauseMakesTheCrashesOfOtherProcessesIrrelevant) {
   EXPECT_EQ(exit_status(report), 1);
 }
 
+TEST(Conclude, AStopWithoutAKnownCauseIsNotCalledACrash) {
+  const Report report = run_of({trainer(0, {found("error/x", Role::kSymptom)})}, {.status = 1});
+  EXPECT_THAT(rules_of(report), ElementsAre("error/x"));
+}
+
 TEST(Conclude, ACrashNamesTheFirstWorkerToFailRatherThanItsLauncher) {
   const Process launcher{.ended = 9, .exception = UncaughtException{.type = "ChildFailedError"}};
   Process peer = trainer(0, {found("a/risk", Role::kWarning)});

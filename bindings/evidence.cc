@@ -1,0 +1,156 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "evidence/trace.h"
+#include "record.h"
+
+namespace whynan::bindings {
+namespace {
+
+void bind_values(nb::module_& m) {
+  bind_record<Source>(m, "Source")
+      .def_rw("file", &Source::file)
+      .def_rw("line", &Source::line)
+      .def_rw("text", &Source::text)
+      .def_rw("begin", &Source::begin)
+      .def_rw("end", &Source::end);
+  nb::enum_<Provenance>(m, "Provenance")
+      .value("COMPUTED", Provenance::kComputed)
+      .value("CONSTANT", Provenance::kConstant)
+      .value("PARAMETER", Provenance::kParameter)
+      .value("BUFFER", Provenance::kBuffer)
+      .value("OPTIMIZER_STATE", Provenance::kOptimizerState)
+      .value("GRADIENT", Provenance::kGradient)
+      .value("DATA", Provenance::kData)
+      .value("CARRIED", Provenance::kCarried)
+      .value("OPAQUE", Provenance::kOpaque);
+  bind_record<Value>(m, "Value")
+      .def_rw("provenance", &Value::provenance)
+      .def_rw("producer", &Value::producer, kAcceptsNone)
+      .def_rw("name", &Value::name)
+      .def_rw("source", &Value::source)
+      .def_rw("dtype", &Value::dtype)
+      .def_rw("shape", &Value::shape)
+      .def_rw("stats", &Value::stats)
+      .def_rw("bad_positions", &Value::bad_positions)
+      .def_rw("batch", &Value::batch, kAcceptsNone)
+      .def_rw("row", &Value::row, kAcceptsNone)
+      .def_rw("batch_axis", &Value::batch_axis, kAcceptsNone)
+      .def_rw("row_peaks", &Value::row_peaks)
+      .def_rw("holds_sought", &Value::holds_sought);
+}
+
+void bind_ops(nb::module_& m) {
+  nb::enum_<Phase>(m, "Phase")
+      .value("DATA", Phase::kData)
+      .value("FORWARD", Phase::kForward)
+      .value("LOSS", Phase::kLoss)
+      .value("BACKWARD", Phase::kBackward)
+      .value("UPDATE", Phase::kUpdate);
+  nb::enum_<OpClass>(m, "OpClass")
+      .value("OTHER", OpClass::kOther)
+      .value("MOVE", OpClass::kMove)
+      .value("CAST", OpClass::kCast)
+      .value("SELECT", OpClass::kSelect)
+      .value("LOOKUP", OpClass::kLookup)
+      .value("ALLOCATE", OpClass::kAllocate)
+      .value("FILL", OpClass::kFill)
+      .value("RANGE", OpClass::kRange)
+      .value("ADD", OpClass::kAdd)
+      .value("SUBTRACT", OpClass::kSubtract)
+      .value("MULTIPLY", OpClass::kMultiply)
+      .value("DIVIDE", OpClass::kDivide)
+      .value("POWER", OpClass::kPower)
+      .value("ROOT", OpClass::kRoot)
+      .value("LOG", OpClass::kLog)
+      .value("EXP", OpClass::kExp)
+      .value("BOUNDED", OpClass::kBounded)
+      .value("SQUASH", OpClass::kSquash)
+      .value("SOFTMAX", OpClass::kSoftmax)
+      .value("CLAMP", OpClass::kClamp)
+      .value("SIGN", OpClass::kSign)
+      .value("SUM", OpClass::kSum)
+      .value("MEAN", OpClass::kMean)
+      .value("SPREAD", OpClass::kSpread)
+      .value("EXTREME", OpClass::kExtreme)
+      .value("PRODUCT", OpClass::kProduct)
+      .value("LENGTH", OpClass::kLength)
+      .value("CONTRACT", OpClass::kContract)
+      .value("FACTORISE", OpClass::kFactorise)
+      .value("BATCH_NORM", OpClass::kBatchNorm)
+      .value("LAYER_NORM", OpClass::kLayerNorm)
+      .value("CLASS_LOSS", OpClass::kClassLoss)
+      .value("BINARY_LOSS", OpClass::kBinaryLoss)
+      .value("ELEMENT_LOSS", OpClass::kElementLoss)
+      .value("ALIGNMENT_LOSS", OpClass::kAlignmentLoss)
+      .value("TEST", OpClass::kTest)
+      .value("STATEMENT", OpClass::kStatement);
+  nb::enum_<OperandRole>(m, "OperandRole")
+      .value("PLAIN", OperandRole::kPlain)
+      .value("CRITICAL", OperandRole::kCritical)
+      .value("EXPONENT", OperandRole::kExponent)
+      .value("EPSILON", OperandRole::kEpsilon)
+      .value("RUNNING_MEAN", OperandRole::kRunningMean)
+      .value("RUNNING_VARIANCE", OperandRole::kRunningVariance)
+      .value("SETTING", OperandRole::kSetting);
+  bind_record<Operand>(m, "Operand")
+      .def_rw("value", &Operand::value)
+      .def_rw("role", &Operand::role)
+      .def_rw("name", &Operand::name)
+      .def_rw("witness", &Operand::witness, kAcceptsNone);
+  bind_record<Violation>(m, "Violation")
+      .def_rw("low", &Violation::low)
+      .def_rw("high", &Violation::high)
+      .def_rw("example", &Violation::example)
+      .def_rw("count", &Violation::count)
+      .def_rw("positions", &Violation::positions);
+  bind_record<Op>(m, "Op")
+      .def_rw("name", &Op::name)
+      .def_rw("op_class", &Op::op_class)
+      .def_rw("inputs", &Op::inputs)
+      .def_rw("outputs", &Op::outputs)
+      .def_rw("phase", &Op::phase)
+      .def_rw("source", &Op::source)
+      .def_rw("module", &Op::module)
+      .def_rw("module_type", &Op::module_type)
+      .def_rw("forward", &Op::forward, kAcceptsNone)
+      .def_rw("witness", &Op::witness, kAcceptsNone)
+      .def_rw("exact_peak", &Op::exact_peak, kAcceptsNone)
+      .def_rw("uses_running_statistics", &Op::uses_running_statistics)
+      .def_rw("violation", &Op::violation, kAcceptsNone)
+      .def_rw("error", &Op::error)
+      .def_rw("transform", &Op::transform)
+      .def_rw("arithmetic_fault", &Op::arithmetic_fault)
+      .def_rw("opened_file", &Op::opened_file)
+      .def_rw("writes_stored", &Op::writes_stored);
+}
+
+}  // namespace
+
+void bind_evidence(nb::module_& m) {
+  bind_values(m);
+  bind_ops(m);
+  bind_record<Batch>(m, "Batch")
+      .def_rw("size", &Batch::size)
+      .def_rw("samples", &Batch::samples)
+      .def_rw("reloadable", &Batch::reloadable)
+      .def_rw("finite_when_loaded", &Batch::finite_when_loaded);
+  bind_record<Landmark>(m, "Landmark")
+      .def_rw("source", &Landmark::source)
+      .def_rw("module", &Landmark::module)
+      .def_rw("seen", &Landmark::seen)
+      .def_rw("repeated", &Landmark::repeated);
+  bind_record<Trace>(m, "Trace")
+      .def_rw("values", &Trace::values)
+      .def_rw("ops", &Trace::ops)
+      .def_rw("batches", &Trace::batches)
+      .def_rw("targets", &Trace::targets)
+      .def_rw("landmarks", &Trace::landmarks)
+      .def_rw("error", &Trace::error)
+      .def_rw("gaps", &Trace::gaps)
+      .def_rw("changed_rows", &Trace::changed_rows);
+}
+
+}  // namespace whynan::bindings

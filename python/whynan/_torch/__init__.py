@@ -1,0 +1,15 @@
+"""The PyTorch adapter. It records and runs experiments; the core judges.
+
+While training is healthy, `intercept` shows each call to `watch`, which keeps a `tape` of the last
+two steps and looks at losses, gradients and weights. On a bad one, `subject` has the tape played
+again under the `tracer`, or a batch fetched again by `reload`, as often as the core asks.
+"""
+
+from __future__ import annotations
+
+from whynan._adapter import Adapter, Host
+from whynan._torch.adapter import TorchAdapter
+
+
+def attach(host: Host) -> Adapter:
+    return TorchAdapter(host)

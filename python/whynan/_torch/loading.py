@@ -1,0 +1,196 @@
+"""Notes which samples made each batch, and with what random state, in whichever process."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+
+from whynan._torch import randomness, tensors, trees
+
+_SAVED_GENERATORS = "_whynan_generators"
+
+
+@dataclass
+class Fetch:
+    """What the process that made a batch knows about it."""
+
+    indices: list[Any] = field(default_factory=list)  # As the sampler gave them.
+    is_batched: bool = True
+    random_states: list[Any] = field(default_factory=list)  # See `generators_of`.
+    is_finite: bool = False
+
+
+class Parcel:
+    """Carries a `Fetch` out of a worker. Unpickling leaves just the batch, so no loader sees it."""
+
+    def __init__(self, batch: Any, fetch: Fetch) -> None:
+        self._contents = (batch, fetch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, self._contents
+
+
+# Batches that have come from a worker and wait in the loader, by the id of their first tensor.
+_arrivals: dict[int, Fetch] = {}
+
+
+def _unpack(batch: Any, fetch: Fetch) -> Any:
+    first = next(trees.leaves(batch), None)
+    if first is not None:
+        _note_arrival(first[1], fetch)
+    return batch
+
+
+def _note_arrival(tensor: torch.Tensor, fetch: Fetch) -> None:
+    _arrivals[id(tensor)] = fetch
+    weakref.finalize(tensor, _arrivals.pop, id(tensor), None).atexit = False
+
+
+def follow_copy(tensor: Any, copy: Any) -> None:
+    fetch = _arrivals.get(id(tensor))
+    if fetch is not None and copy is not tensor:
+        _note_arrival(copy, fetch)
+
+
+def generators_of(dataset: Any, collate: Any) -> list[Any]:
+    if type(_innermost(dataset)) is TensorDataset and collate is default_collate:
+        return []
+    own = randomness.generators_in([dataset, collate])
+    return [torch.default_generator, *randomness.other_global_generators(), *own]
+
+
+def begin_fetch(fetcher: Any, indices: Any) -> Fetch:
+    is_batched = fetcher.auto_collation
+    fetch = Fetch(list(indices) if is_batched else [indices], is_batched)
+    if not isinstance(fetcher.dataset, IterableDataset):
+        generators = vars(fetcher).get(_SAVED_GENERATORS)
+        if generators is None:
+            generators = generators_of(fetcher.dataset, fetcher.collate_fn)
+            setattr(fetcher, _SAVED_GENERATORS, generators)
+        fetch.random_states = [_portable(randomness.state_of(each)) for each in generators]
+    return fetch
+
+
+def _portable(state: Any) -> Any:
+    """A tensor would cross to the main process in shared memory, at the cost of a file."""
+    if not isinstance(state, torch.Tensor):
+        return state
+    packed = bytearray(len(state))
+    torch.frombuffer(packed, dtype=torch.uint8).copy_(state)
+    return packed
+
+
+def unpacked_state(state: Any) -> Any:
+    is_packed = isinstance(state, bytearray)
+    return torch.frombuffer(state, dtype=torch.uint8).clone() if is_packed else state
+
+
+def end_fetch(fetch: Fetch, batch: Any) -> None:
+    floats = [tensor for tensor in trees.tensors_in(batch) if tensor.is_floating_point()]
+    fetch.is_finite = math.isfinite(sum(tensors.peaks(floats)))
+
+
+def _innermost(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
+class Field(NamedTuple):
+    """A tensor of a batch, with either all samples along `axis`, or the one sample `row`."""
+
+    name: str
+    axis: int | None = None
+    row: int | None = None
+
+
+@dataclass(eq=False)
+class Load:
+    """A batch as the script got it."""
+
+    dataset: Any
+    collate: Any
+    fetch: Fetch | None
+    position: int | None  # Of the batch in its pass, if that tells which samples it holds.
+    leaves: list[tuple[trees.Path, weakref.ref[torch.Tensor]]] = field(default_factory=list)
+
+    @property
+    def is_reloadable(self) -> bool:
+        return self.fetch is not None and not isinstance(self.dataset, IterableDataset)
+
+    @property
+    def size(self) -> int:
+        first = next((t for _, weak in self.leaves if (t := weak()) is not None), None)
+        rows = first.shape[0] if first is not None and first.dim() > 0 else 1
+        if self.fetch is None:
+            return rows
+        asked = len(self.fetch.indices)
+        # The last batch of a stream may be short.
+        return (
+            asked if self.is_reloadable or self.collate is not default_collate else min(asked, rows)
+        )
+
+    def samples(self) -> list[int]:
+        """The indices in the dataset that the user wrote, or the positions in a stream."""
+        if self.fetch is None:
+            return []
+        indices, dataset = self.fetch.indices, self.dataset
+        if not self.is_reloadable:
+            start = (self.position or 0) * len(indices)
+            return [] if self.position is None else list(range(start, start + self.size))
+        try:
+            while type(dataset) is Subset:
+                indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset
+            return [index.__index__() for index in indices]
+        except (AttributeError, TypeError):
+            return []
+
+    def field_of(self, path: trees.Path, shape: tuple[int, ...]) -> Field:
+        size = self.size
+        if self.fetch is not None and not self.fetch.is_batched:
+            return Field(trees.name_of(path), row=0)
+        if self.collate is not default_collate:
+            is_stacked = shape[:1] == (size,)
+            for depth, key in enumerate(path):
+                if key.among == size and not (depth == 0 and is_stacked):
+                    name = trees.name_of(path[:depth] + path[depth + 1 :])
+                    return Field(name, row=int(str(key.name)))
+        return Field(trees.name_of(path), shape.index(size) if size in shape[:2] else None)
+
+
+class Loads:
+    """The batches whose tensors are still alive."""
+
+    def __init__(self) -> None:
+        self.latest: Load | None = None
+        self._loads: list[Load] = []
+        self._limit = 8
+
+    def add(self, load: Load, batch: Any) -> None:
+        found = list(trees.leaves(batch))
+        load.leaves = [(path, weakref.ref(tensor)) for path, tensor in found]
+        if load.fetch is None and found:
+            load.fetch = _arrivals.get(id(found[0][1]))
+        self.latest = load
+        self._loads.append(load)
+        if len(self._loads) > self._limit:
+            self._loads = [
+                each for each in self._loads if any(weak() is not None for _, weak in each.leaves)
+            ]
+            self._limit = 8 + 2 * len(self._loads)
+
+    def is_in_latest(self, tensor: torch.Tensor) -> bool:
+        return self.latest is not None and any(w() is tensor for _, w in self.latest.leaves)
+
+    def by_tensor(self) -> dict[int, tuple[Load, trees.Path]]:
+        return {
+            id(tensor): (load, path)
+            for load in self._loads
+            for path, weak in load.leaves
+            if (tensor := weak()) is not None
+        }

@@ -1,0 +1,141 @@
+"""Every private part of torch that whynan leans on. Each has a test, so an upgrade fails loudly."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FrameType
+from typing import Any, Callable
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.loss import _Loss
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["StorageWeakRef", "TorchDispatchMode"]
+
+_torch: Any = torch
+_C: Any = torch._C
+
+NormWithStatistics = _NormBase
+LossModule = _Loss
+
+# The owners of what `intercept` and `loading` replace.
+FETCHERS = (
+    _torch.utils.data._utils.fetch._MapDatasetFetcher,
+    _torch.utils.data._utils.fetch._IterableDatasetFetcher,
+)
+LOADER_ITERATOR = _torch.utils.data.dataloader._BaseDataLoaderIter
+WORKER_EXCEPTION = _torch._utils.ExceptionWrapper
+PIN_MEMORY = (_torch.utils.data._utils.pin_memory, "pin_memory")
+FUNCTIONAL_CALL = (_torch.nn.utils.stateless, "_functional_call")
+
+to_dlpack: Callable[[torch.Tensor], object] = _C._to_dlpack
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+# Not None inside `vmap`, `grad` and the other function transforms.
+current_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
+without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
+
+
+def remove_function_mode(mode: object) -> None:
+    """Take `mode` off this thread's stack, wherever it stands."""
+    popped = [pop_function_mode() for _ in range(function_mode_count())]
+    for other in reversed(popped):
+        if other is not mode:
+            push_function_mode(other)
+
+
+def newest_node_number() -> int:
+    """In the dispatch of a differentiable op, the number of the node that will be its backward."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def running_node_number() -> int | None:
+    """None outside a backward pass."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unique for as long as the storage, or a `StorageWeakRef` to it, lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+@contextmanager
+def versions_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Writes in this block do not make autograd refuse a graph that saved these tensors."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                stack.enter_context(_torch.autograd._unsafe_preserve_version_counter(tensor))
+        yield
+
+
+def largest_magnitudes(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(_torch._foreach_norm(tensors, float("inf")))
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own tables of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
+def with_buffers(attributes: dict[str, Any], buffers: dict[str, Any]) -> dict[str, Any]:
+    """A module's `__dict__` with another table of buffers."""
+    return {**attributes, "_buffers": buffers} if isinstance(buffers, dict) else attributes
+
+
+def module_running_in(frame: FrameType) -> torch.nn.Module | None:
+    is_call = frame.f_code.co_name == "_call_impl"
+    module = frame.f_locals.get("self") if is_call else None
+    return module if isinstance(module, torch.nn.Module) else None
+
+
+def starts_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` was given, or None for a module that is not compiled."""
+    if vars(module).get("_compiled_call_impl") is not None:
+        return module
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    inner: torch.nn.Module | None = getattr(module, "_orig_mod", None) if is_wrapper else None
+    return inner
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Run compiled code as it was written, without loading the compiler to say so."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return _torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return nullcontext()
+
+
+def without_hooks(optimizer: torch.optim.Optimizer) -> Any:
+    """A shallow copy that no hook and no scheduler follows."""
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(copy).pop("step", None)
+    return copy
+
+
+def loader_state(iterator: Any) -> tuple[Any, Any, int, int]:
+    """The dataset, the collate function, the number of workers and the batches given so far."""
+    return iterator._dataset, iterator._collate_fn, iterator._num_workers, iterator._num_yielded

@@ -1,0 +1,55 @@
+"""Counts steps and epochs in a loop that announces neither."""
+
+from __future__ import annotations
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.backward_passes = 0
+        self.evaluation_batches = 0
+        self.has_updated = False
+        self._rounds = 0
+        self._stepped: set[int] = set()
+        self._expected: set[int] | None = None
+        self._trained_passes: dict[int, int] = {}
+        self._dataset: int | None = None
+        self._is_pass_trained = False
+        self._epoch: int | None = None
+
+    def step(self, *, has_optimizer: bool) -> int:
+        """The steps completed. Without any sign of an update, each backward pass is one."""
+        return self._rounds if self.has_updated or has_optimizer else self.backward_passes
+
+    @property
+    def steps_checked(self) -> int:
+        return self._rounds + bool(self._stepped) if self.has_updated else self.backward_passes
+
+    def epoch(self, *, is_training: bool) -> int | None:
+        if is_training and self._dataset is not None and not self._is_pass_trained:
+            return self._trained_passes.get(self._dataset, 0)
+        return self._epoch
+
+    def count_update(self, updater: int, known: set[int]) -> None:
+        """Several optimizers make one step, once all that took part in the last step have run."""
+        self.has_updated = True
+        if updater in self._stepped:
+            self._close_round()
+        self._stepped.add(updater)
+        if self._stepped >= (known if self._expected is None else self._expected):
+            self._close_round()
+
+    def count_batch(self, dataset: int, *, is_first: bool) -> None:
+        if is_first:
+            self._dataset, self._is_pass_trained = dataset, False
+
+    def count_backward(self) -> None:
+        """A pass over a dataset is an epoch only if something is trained on it."""
+        self.backward_passes += 1
+        if self._dataset is not None and not self._is_pass_trained:
+            self._is_pass_trained = True
+            self._epoch = self._trained_passes.get(self._dataset, 0)
+            self._trained_passes[self._dataset] = self._epoch + 1
+
+    def _close_round(self) -> None:
+        self._rounds += 1
+        self._expected, self._stepped = self._stepped, set()

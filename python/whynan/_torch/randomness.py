@@ -1,0 +1,105 @@
+"""Saves and restores random number generators: torch's, NumPy's, Python's and the user's own."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from whynan._torch.trees import ATOMS
+
+_SEARCH_BUDGET = 2000
+
+
+def torch_generators() -> list[Any]:
+    if torch.cuda.is_initialized():
+        return [torch.default_generator, *torch.cuda.default_generators]
+    return [torch.default_generator]
+
+
+def other_global_generators() -> list[Any]:
+    numpy_random = sys.modules.get("numpy.random")
+    return [random] if numpy_random is None else [random, numpy_random]
+
+
+def generators_in(owners: Sequence[object]) -> list[Any]:
+    """Those that `owners` hold or that their code's globals do, in the same order in any process."""
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is not None:
+        kinds += (numpy_random.Generator, numpy_random.RandomState)
+    found: dict[int, Any] = {}
+    seen: set[int] = set()
+    queue = list(owners)
+    for owner in queue:
+        if isinstance(owner, kinds):
+            if not isinstance(owner, random.SystemRandom):
+                found[id(owner)] = owner
+        elif id(owner) not in seen and len(seen) < _SEARCH_BUDGET:
+            seen.add(id(owner))
+            queue.extend(item for item in _held_by(owner, kinds) if type(item) not in ATOMS)
+    return list(found.values())
+
+
+def _held_by(owner: Any, kinds: tuple[type, ...]) -> list[Any]:
+    if isinstance(owner, (list, tuple, dict)):
+        # Anything longer is data, and may have grown in one process only.
+        items = owner.values() if isinstance(owner, dict) else owner
+        return list(items) if len(owner) <= 32 else []
+    if isinstance(owner, (torch.Tensor, type, type(sys))) or not type(owner).__dictoffset__:
+        return []
+    scope = getattr(owner, "__globals__", None) if isinstance(owner, type(_held_by)) else None
+    if scope is None:
+        scope = getattr(sys.modules.get(type(owner).__module__), "__dict__", {})
+    shared = [item for item in list(scope.values()) if type(item) in kinds]
+    return [*object.__getattribute__(owner, "__dict__").values(), *shared]
+
+
+def state_of(generator: Any) -> Any:
+    if hasattr(generator, "get_state"):
+        return generator.get_state()
+    return generator.getstate() if hasattr(generator, "getstate") else generator.bit_generator.state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "set_state"):
+        generator.set_state(state)
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif hasattr(generator, "seed"):
+        generator.seed(seed)
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+
+
+Saved = list[tuple[Any, Any]]
+
+
+def save(generators: Sequence[Any]) -> Saved:
+    return [(generator, state_of(generator)) for generator in generators]
+
+
+def restore(saved: Saved) -> None:
+    for generator, state in saved:
+        set_state(generator, state)
+
+
+@contextmanager
+def left_as_found(generators: Sequence[Any] = ()) -> Iterator[None]:
+    """Covers the global generators as well."""
+    saved = save([*torch_generators(), *other_global_generators(), *generators])
+    try:
+        yield
+    finally:
+        restore(saved)

@@ -1,0 +1,104 @@
+"""The part of the tape that one failure depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from whynan._torch import tensors
+from whynan._torch.tape import Carried, Entry, Frozen, Made, Tape, outside_tensor
+
+# A module may pass a result on through an attribute or a hook, which the tape cannot see.
+_RECENT_MODULE_CALLS = 8
+# How far a script's own check may lie before the exception that it raises.
+_CHECK_REACH = 12
+
+
+class Aim(Enum):
+    """Which values of a repeat are its targets."""
+
+    TENSORS = auto()  # `Recording.targets`.
+    GRADIENTS = auto()  # Those of the last entry, which is a backward pass.
+    STATISTICS = auto()  # The running statistics of the last entry, which is a module.
+    ERROR = auto()  # None: the last entries raised an exception, or came just before one.
+
+
+@dataclass
+class Recording:
+    aim: Aim
+    entries: list[Entry]
+    targets: list[Frozen] = field(default_factory=list)
+    # The tensors from outside that the previous segment used as well.
+    lasting: set[int] = field(default_factory=set)
+    # By entry and output: whether the first repeat made a carried tensor as it had been.
+    repeatable: dict[tuple[int, int], bool] = field(default_factory=dict)
+
+
+def record(
+    tape: Tape, aim: Aim, last: Iterable[Entry], targets: Iterable[Frozen] = ()
+) -> Recording:
+    targets = list(targets)
+    needs = _Needs()
+    needs.add([*last, *filter(None, map(maker_of, targets))])
+    if needs.has_hidden_input:
+        latest = max(needs.entries)
+        calls = [e for e in tape.current.entries if e.snapshot is not None and e.serial < latest]
+        needs.add(calls[-_RECENT_MODULE_CALLS:])
+    for segment in (tape.current, tape.previous):
+        for entry in reversed(segment.entries):
+            if needs.is_changed_by(entry, may_write_outside=segment is tape.current):
+                needs.add([entry])
+    entries = [needs.entries[serial] for serial in sorted(needs.entries)]
+    return Recording(aim, entries, targets, tape.previous.outside)
+
+
+def record_ending(tape: Tape) -> Recording:
+    recent = tape.current.entries[-_CHECK_REACH:]
+    return record(tape, Aim.ERROR, [entry for entry in recent if not entry.kind.is_backward])
+
+
+def maker_of(frozen: Frozen, consumer: Entry | None = None) -> Entry | None:
+    """The entry to repeat for this input, if it is worth repeating."""
+    if isinstance(frozen, Made):
+        return frozen.entry
+    entry = frozen.entry() if isinstance(frozen, Carried) else None
+    if (
+        entry is None
+        or not isinstance(frozen, Carried)
+        or outside_tensor(entry.written) is not None
+    ):
+        return None
+    passes_gradient = frozen.tensor.requires_grad and not (consumer and consumer.kind.is_alias)
+    is_wanted = passes_gradient or not frozen.from_model or tensors.is_bad(frozen.tensor)
+    return entry if is_wanted else None
+
+
+class _Needs:
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.has_hidden_input = False
+        self._outside: set[int] = set()
+
+    def add(self, entries: list[Entry]) -> None:
+        pending = list(entries)
+        while pending:
+            entry = pending.pop()
+            if entry.serial in self.entries:
+                continue
+            self.entries[entry.serial] = entry
+            # A module may read what another has left behind, too.
+            self.has_hidden_input |= entry.snapshot is not None and not entry.inputs
+            for frozen in entry.inputs:
+                maker = maker_of(frozen, entry)
+                if maker is not None:
+                    pending.append(maker)
+                elif (tensor := outside_tensor(frozen)) is not None:
+                    self._outside.add(id(tensor))
+                    self.has_hidden_input |= tensor is frozen and tensor.grad_fn is not None
+
+    def is_changed_by(self, entry: Entry, *, may_write_outside: bool) -> bool:
+        if isinstance(entry.written, Made):
+            return entry.written.entry.serial in self.entries
+        is_undoable = may_write_outside and entry.original is not None
+        return is_undoable and id(outside_tensor(entry.written)) in self._outside

@@ -1,0 +1,87 @@
+"""Fetches a batch again in this process, with the random state that its loader had."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from whynan import _core
+from whynan._boot.facts import describe_error
+from whynan._torch import loading, randomness, tensors, trees
+from whynan._torch.batches import Batch
+from whynan._torch.loading import Load
+from whynan._torch.statements import StatementTracer
+
+
+class Reloader:
+    def __init__(self, load: Load) -> None:
+        assert load.fetch is not None
+        self._load = load
+        self._fetch = load.fetch
+        self._generators = loading.generators_of(load.dataset, load.collate)
+        # By row, the random state that each sample started from.
+        self._starts: dict[int, randomness.Saved] = {}
+
+    def run(self, experiment: _core.Experiment) -> _core.Trace:
+        load = self._load
+        rows = experiment.rows or list(range(len(self._fetch.indices)))
+        tracer = StatementTracer(load.dataset, experiment.sought)
+        batch, error = None, ""
+        with randomness.left_as_found(self._generators):
+            self._set_randomness(experiment)
+            try:
+                samples = [self._load_sample(tracer, row, experiment) for row in rows]
+                batch = tracer.collate(
+                    load.collate, samples if self._fetch.is_batched else samples[0]
+                )
+            except Exception as raised:
+                error = describe_error(raised)
+        found = list(trees.leaves(batch))
+        fields = [(load.field_of(path, tuple(tensor.shape)), tensor) for path, tensor in found]
+        trace = tracer.trace([(field.name, tensor) for field, tensor in fields])
+        trace.error = error
+        trace.batches = [Batch(load.size, load.samples(), load).describe()]
+        if not experiment.rows and not error:
+            trace.changed_rows = sorted(self._changed_rows(dict(found)))
+        return trace
+
+    def _set_randomness(self, experiment: _core.Experiment) -> None:
+        if experiment.seed is not None:
+            for generator in self._generators:
+                randomness.reseed(generator, experiment.seed)
+        elif experiment.rows:
+            randomness.restore(self._starts.get(experiment.rows[0], []))
+        else:
+            for generator, state in zip(self._generators, self._fetch.random_states):
+                try:
+                    randomness.set_state(generator, loading.unpacked_state(state))
+                except (TypeError, ValueError, RuntimeError):
+                    break  # The worker had generators that this process has not.
+
+    def _load_sample(self, tracer: StatementTracer, row: int, experiment: _core.Experiment) -> Any:
+        if not experiment.rows and experiment.seed is None:
+            self._starts[row] = randomness.save(self._generators)
+        dataset, index = self._load.dataset, self._fetch.indices[row]
+        if self._fetch.is_batched and getattr(dataset, "__getitems__", None):
+            return tracer.load(row, lambda: dataset.__getitems__([index])[0])
+        return tracer.load(row, lambda: dataset[index])
+
+    def _changed_rows(self, reloaded: dict[trees.Path, torch.Tensor]) -> set[int]:
+        load = self._load
+        changed: set[int] = set()
+        for path, weak in load.leaves:
+            seen, again = weak(), reloaded.get(path)
+            if seen is None or (again is not None and tensors.are_alike(seen, again)):
+                continue
+            field = load.field_of(path, tuple(seen.shape))
+            if field.row is not None:
+                changed.add(field.row)
+            elif again is None or field.axis is None or again.shape != seen.shape:
+                changed.update(range(load.size))
+            else:
+                pairs = zip(seen.unbind(field.axis), again.unbind(field.axis))
+                changed.update(
+                    row for row, pair in enumerate(pairs) if not tensors.are_alike(*pair)
+                )
+        return changed

@@ -1,0 +1,109 @@
+"""Finds the user's own line on the stack, and its text."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Optional
+
+import torch
+
+from whynan import _core
+from whynan._boot.facts import encodable
+from whynan._process import shortened
+
+# A code object and the offset of an instruction in it: cheap to take, and turned into text later.
+Site = Optional[tuple[CodeType, int]]
+
+_PLUMBING = (
+    os.path.join(os.path.dirname(torch.__file__), ""),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+    "<frozen ",
+)
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+
+
+@cache
+def is_plumbing(file: str) -> bool:
+    """Whether `file` belongs to torch, to whynan or to Python itself."""
+    is_installed = "/site-packages/" in file or "/dist-packages/" in file
+    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed)
+
+
+def site_from(frame: FrameType | None) -> Site:
+    while frame is not None:
+        code = frame.f_code
+        if not is_plumbing(code.co_filename):
+            return code, frame.f_lasti
+        frame = frame.f_back
+    return None
+
+
+def current_site() -> Site:
+    return site_from(sys._getframe(1))
+
+
+def users_variables() -> Iterator[tuple[str, object]]:
+    """Those of the code that is running, innermost first, and of the main module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_plumbing(frame.f_code.co_filename):
+            yield from list(frame.f_locals.items())
+        frame = frame.f_back
+    yield from list(getattr(sys.modules.get("__main__"), "__dict__", {}).items())
+
+
+@lru_cache(maxsize=4096)
+def source_of(site: Site) -> _core.Source:
+    if site is None:
+        return _core.Source()
+    code, offset = site
+    if sys.version_info < (3, 11):
+        import dis
+
+        lines = [line for start, line in dis.findlinestarts(code) if start <= offset]
+        return source_at(code.co_filename, lines[-1] if lines else code.co_firstlineno)
+    line, last_line, begin, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+    source = source_at(code.co_filename, line or code.co_firstlineno)
+    source.begin = begin or 0
+    source.end = (end or 0) if line == last_line else len(source.text.encode())
+    return source
+
+
+def source_at(file: str, line: int) -> _core.Source:
+    text = linecache.getline(file, line).rstrip("\r\n")
+    return _core.Source(file=encodable(shortened(file)), line=line, text=encodable(text))
+
+
+def callee_at(site: Site) -> str:
+    """`critic` for `critic(x)`; empty when the call is not that plain."""
+    source = source_of(site)
+    name = source.text.encode()[source.begin : source.end].decode(errors="replace").split("(")[0]
+    name = name.removeprefix("self.")
+    return name if all(part.isidentifier() for part in name.split(".")) else ""
+
+
+def statement_at(file: str, line: int) -> tuple[int, int]:
+    """The first and last line of the statement, or of the header of the block, at `line`."""
+    return _statements_of("".join(linecache.getlines(file))).get(line, (line, line))
+
+
+@lru_cache(maxsize=32)
+def _statements_of(text: str) -> dict[int, tuple[int, int]]:
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return {}
+    spans: dict[int, tuple[int, int]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.stmt):
+            body = getattr(node, "body", None)
+            last = body[0].lineno - 1 if body else node.end_lineno or node.lineno
+            spans.update(dict.fromkeys(range(node.lineno, last + 1), (node.lineno, last)))
+    return spans

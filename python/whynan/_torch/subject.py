@@ -1,0 +1,65 @@
+"""Carries out the core's experiments on one incident."""
+
+from __future__ import annotations
+
+import torch
+
+from whynan import _core
+from whynan._core import Action
+from whynan._torch.batches import Batches
+from whynan._torch.incident import Incident, Update, is_distributed
+from whynan._torch.loading import Load
+from whynan._torch.recording import Recording
+from whynan._torch.reload import Reloader
+from whynan._torch.replay import Replay
+from whynan._torch.update import repeat_update
+from whynan._torch.watch import Watch
+
+
+class Subject:
+    def __init__(self, incident: Incident, watch: Watch, names: dict[int, str]) -> None:
+        self._incident = incident
+        self._watch = watch
+        self._names = names
+        self._batches: dict[int, Batches] = {}
+        self._last_batches: Batches | None = None
+        self._reloaders: dict[Load, Reloader] = {}
+
+    def run(self, experiment: _core.Experiment) -> _core.Trace:
+        incident, subject = self._incident, self._incident.subject
+        if experiment.action is Action.RELOAD:
+            return self._reload(experiment)
+        if experiment.action is Action.REVISIT:
+            upset = self._watch.upset
+            return _core.Trace() if upset is None else self._replay(upset, experiment)
+        if isinstance(subject, Update) and isinstance(incident.tensor, torch.Tensor):
+            name = self._names.get(id(incident.tensor), "")
+            return repeat_update(subject, incident.tensor, name, incident.site, experiment)
+        assert isinstance(subject, Recording)
+        return self._replay(subject, experiment)
+
+    def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:
+        watch = self._watch
+        if id(recording) not in self._batches:
+            is_first_step = self._incident.step == 0
+            self._batches[id(recording)] = Batches(
+                recording, watch.loads, is_first_step=is_first_step
+            )
+        batches = self._last_batches = self._batches[id(recording)]
+        trace = Replay(recording, experiment, batches, watch.weights, self._names).run()
+        if is_distributed():
+            trace.gaps = [*trace.gaps, "other processes take part in the step"]
+        if watch.compiled:
+            trace.gaps = [*trace.gaps, "compiled code was repeated uncompiled"]
+        return trace
+
+    def _reload(self, experiment: _core.Experiment) -> _core.Trace:
+        load = self._incident.subject
+        if not isinstance(load, Load):
+            assert self._last_batches is not None
+            found = self._last_batches.found[experiment.batch or 0].load
+            assert found is not None
+            load = found
+        if load not in self._reloaders:
+            self._reloaders[load] = Reloader(load)
+        return self._reloaders[load].run(experiment)

@@ -1,0 +1,169 @@
+"""Keeps track of the tensors that are being trained, without keeping them alive."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from whynan import _core
+from whynan._torch import tensors
+from whynan._torch.modules import Layout, is_due, unwrapped
+from whynan._torch.sources import Site, callee_at, users_variables
+
+_SURVEY_INTERVAL = 1024
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.history = _core.History()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._layouts: dict[int, Layout] = {}
+        self._sites: dict[int, Site] = {}
+        self._tracked: list[weakref.ref[torch.Tensor]] = []
+        self._are_bare = False
+        self._is_stale = True
+        self._passes = 0
+        # The ids of those that held NaN or an infinity when they were last weighed.
+        self._spoiled: set[int] = set()
+
+    def layout_of(self, module: nn.Module, site: Site) -> Layout:
+        key = id(module)
+        layout = self._layouts.get(key)
+        if layout is None or layout.module() is not module:
+            layout = self._layouts[key] = Layout(module)
+            self._sites[key] = site
+            self._is_stale |= layout.has_weights
+            weakref.finalize(module, _forget, key, self._layouts, self._sites).atexit = False
+        return layout
+
+    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self.optimizers:
+            self.optimizers.add(optimizer)
+            self._is_stale = True
+
+    def alive(self) -> list[torch.Tensor]:
+        return [tensor for weak in self._tracked if (tensor := weak()) is not None]
+
+    def survey(self, losses: Iterable[torch.Tensor], step: int) -> None:
+        """Find the weights, if they may have changed. Call it once for each backward pass."""
+        self._passes += 1
+        were_replaced = self._are_bare and len(self.alive()) < len(self._tracked)
+        if not (self._is_stale or were_replaced or is_due(self._passes, _SURVEY_INTERVAL)):
+            return
+        self._is_stale = False
+        found = {id(tensor): tensor for tensor in self._declared() if tensor.requires_grad}
+        self._are_bare = not self.optimizers and not found
+        if not self.optimizers:
+            found.update((id(leaf), leaf) for leaf in leaves_behind(losses))
+        weights = [tensor for tensor in found.values() if not nn.parameter.is_lazy(tensor)]
+        if [id(weak()) for weak in self._tracked] == [id(tensor) for tensor in weights]:
+            return
+        # A loop without modules may make new leaves at each step, which take the old ones' places.
+        are_successors = self._are_bare and len(weights) == len(self._tracked)
+        self._tracked = [weakref.ref(tensor) for tensor in weights]
+        if not are_successors:
+            self.history = _core.History()
+            names = self.names()
+            self.history.weight_names = [names.get(id(tensor), "") for tensor in weights]
+        self.weigh(step, None)
+
+    def weigh(self, step: int, rate: float | None) -> torch.Tensor | None:
+        """Add the weights to the history, and return the first that has turned bad."""
+        weights = self.alive()
+        found = tensors.peaks(weights)
+        if len(weights) == len(self._tracked):
+            self.history.add_weighing(step, rate, found)
+        else:
+            self._is_stale = True
+        if math.isfinite(sum(found)):
+            return None
+        # A weight may hold -inf on purpose, and then only a NaN is news.
+        was_spoiled = self._spoiled
+        bad = [(tensor, peak) for tensor, peak in zip(weights, found) if not math.isfinite(peak)]
+        self._spoiled = {_spoilage(tensor, peak) for tensor, peak in bad}
+        return next((t for t, peak in bad if _spoilage(t, peak) not in was_spoiled), None)
+
+    def is_newly_bad(self, weight: torch.Tensor) -> bool:
+        peak = tensors.peak(weight)
+        is_tracked = not math.isfinite(peak) and any(weak() is weight for weak in self._tracked)
+        return is_tracked and _spoilage(weight, peak) not in self._spoiled
+
+    def models(self) -> list[tuple[str, nn.Module]]:
+        """The outermost modules that were called, each with the prefix of its parts' names."""
+        called = {
+            key: unwrapped(module)
+            for key, layout in list(self._layouts.items())
+            if (module := layout.module()) is not None
+        }
+        inner = {
+            id(part) for root in called.values() for part in root.modules() if part is not root
+        }
+        roots = {key: root for key, root in called.items() if id(root) not in inner}
+        models = [root for root in roots.values() if next(root.parameters(), None) is not None]
+        variables = {id(item): name for name, item in reversed(list(users_variables()))}
+        named = []
+        for key, root in roots.items():
+            is_the_model = len(models) == 1 and root is models[0]
+            name = variables.get(id(root)) or callee_at(self._sites[key]) or type(root).__name__
+            named.append(("" if is_the_model else name, root))
+        return named
+
+    def names(self) -> dict[int, str]:
+        """By id, for modules, weights and the script's own tensors."""
+        names: dict[int, str] = {}
+        for prefix, model in self.models():
+            names.update((id(part), name) for name, part in model.named_modules(prefix=prefix))
+            names.update((id(weight), name) for name, weight in model.named_parameters(prefix))
+        for name, item in users_variables():
+            if isinstance(item, torch.Tensor):
+                names.setdefault(id(item), name)
+            elif isinstance(item, nn.Module):
+                for path, weight in item.named_parameters(name):
+                    names.setdefault(id(weight), path)
+        for position, weight in enumerate(self.alive()):
+            names.setdefault(id(weight), f"parameter {position}")
+        return names
+
+    def _declared(self) -> Iterable[torch.Tensor]:
+        for layout in list(self._layouts.values()):
+            module = layout.module()
+            if module is not None:
+                yield from module.parameters()
+        for optimizer in list(self.optimizers):
+            yield from parameters_of(optimizer)
+
+
+def _forget(key: int, *tables: dict[int, Any]) -> None:
+    for table in tables:
+        table.pop(key, None)
+
+
+def _spoilage(weight: torch.Tensor, peak: float) -> int:
+    return id(weight) + math.isnan(peak)
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [
+        weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]
+    ]
+
+
+def rate_of(optimizer: torch.optim.Optimizer) -> float | None:
+    rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
+    return max(map(float, rates), key=abs) if rates else None
+
+
+def leaves_behind(losses: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    nodes: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -1,0 +1,148 @@
+#include "blame/growth.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+#include <vector>
+
+namespace whynan::blame {
+namespace {
+
+// Entries this recent are never thinned out of a history.
+constexpr std::size_t kRecent = History::kCapacity / 2;
+constexpr double kNoise = 3;      // A loss may wander by this factor and still be in line.
+constexpr double kRunaway = 300;  // Weights that grow by this factor leave no doubt.
+constexpr std::int64_t kSudden = 3;
+
+template <class Entry>
+std::span<const Entry> recent(const std::vector<Entry>& series) {
+  return std::span(series).last(std::min(series.size(), kRecent));
+}
+
+double median(std::vector<double> values) {
+  if (values.empty()) return 0;
+  std::ranges::sort(values);
+  return values[(values.size() - 1) / 2];
+}
+
+struct LossRise {
+  std::int64_t onset = 0;
+  double before = 0;
+  double after = 0;
+  double factor = 1;  // Against the larger of `before` and the untrained model's loss.
+};
+
+std::optional<LossRise> loss_rise(const std::vector<Reading>& readings) {
+  constexpr std::size_t kWindow = 5;
+  std::optional<LossRise> rise;
+  std::vector<double> window;
+  double level = std::numeric_limits<double>::infinity();
+  for (const Reading& reading : readings) {
+    const double loss = std::abs(reading.loss);
+    if (!std::isfinite(loss)) continue;
+    // The level may drift up slowly, so that a best loss from long ago does not set it.
+    level *= 1.01;
+    if (loss <= kNoise * level) {
+      rise.reset();
+      window.push_back(loss);
+      if (window.size() > kWindow) window.erase(window.begin());
+      level = std::min(level, median(window));
+      continue;
+    }
+    if (!rise) rise = LossRise{.onset = reading.step, .before = level};
+    rise->after = std::max(rise->after, loss);
+  }
+  if (rise) rise->factor = rise->after / std::max(rise->before, std::abs(readings.front().loss));
+  return rise;
+}
+
+struct WeightRise {
+  std::size_t tensor = 0;
+  std::int64_t onset = 0;
+  double before = 0;
+  double after = 0;
+  double factor = 1;
+};
+
+// The tensor that first tripled, with the greatest growth of any tensor as the factor.
+std::optional<WeightRise> weight_rise(std::span<const Weighing> weighings) {
+  if (weighings.size() < 2) return {};
+  const std::vector<float>& start = weighings.front().peaks;
+  std::vector<double> sizes(start.begin(), start.end());
+  std::erase_if(sizes, [](double size) { return !(size > 0) || std::isinf(size); });
+  // A tensor that starts at 0, as a bias does, is measured against its peers.
+  const double floor = sizes.empty() ? 1 : median(sizes);
+
+  std::optional<WeightRise> leader;
+  double lead = 0;
+  double greatest = 1;
+  for (std::size_t tensor = 0; tensor < start.size(); ++tensor) {
+    if (!std::isfinite(start[tensor])) continue;
+    const double base = std::max<double>(start[tensor], floor);
+    WeightRise rise{.tensor = tensor, .onset = weighings.back().step, .before = start[tensor]};
+    double factor_at_onset = 0;
+    for (const Weighing& weighing : weighings) {
+      if (tensor >= weighing.peaks.size() || !std::isfinite(weighing.peaks[tensor])) continue;
+      rise.after = weighing.peaks[tensor];
+      if (rise.after / base >= kNoise && factor_at_onset >= kNoise) continue;
+      factor_at_onset = rise.after / base;
+      rise.onset = factor_at_onset >= kNoise ? weighing.step - 1 : weighings.back().step;
+    }
+    greatest = std::max(greatest, rise.after / base);
+    if (!leader || std::pair(-rise.onset, factor_at_onset) > std::pair(-leader->onset, lead)) {
+      leader = rise;
+      lead = factor_at_onset;
+    }
+  }
+  if (leader) leader->factor = greatest;
+  return leader;
+}
+
+void add_rates(std::span<const Weighing> weighings, Growth& growth) {
+  std::optional<double> first;
+  for (const Weighing& weighing : weighings) {
+    if (!weighing.rate) continue;
+    if (!first) first = weighing.rate;
+    if (!growth.rate || weighing.step <= growth.onset + 1) growth.rate = weighing.rate;
+  }
+  if (first && growth.rate && *growth.rate > 5 * *first) growth.earlier_rate = first;
+}
+
+}  // namespace
+
+std::optional<Growth> growth_in(const History& history) {
+  const auto weighings = recent(history.weighings());
+  const auto losses = loss_rise(history.readings());
+  const auto weights = weight_rise(weighings);
+  const double loss_factor = losses ? losses->factor : 1;
+  const double weight_factor = weights ? weights->factor : 1;
+
+  const bool is_runaway = weight_factor >= kRunaway || (!weights && loss_factor >= 1e6);
+  const bool was_sudden = weights && weighings.back().step - weighings.front().step <= kSudden;
+  const bool diverged = is_runaway || (weight_factor >= kNoise && was_sudden) ||
+                        (weight_factor >= kNoise && loss_factor >= kNoise) ||
+                        (weight_factor >= 1.5 && loss_factor >= 100);
+  if (!diverged) return {};
+
+  Growth growth{.is_runaway = is_runaway};
+  if (weights) {
+    growth.onset = weights->onset;
+    if (weights->tensor < history.weight_names.size()) {
+      growth.leader = history.weight_names[weights->tensor];
+    }
+    growth.weight_before = weights->before;
+    growth.weight_after = weights->after;
+  }
+  if (losses) {
+    // Weights that tripled while the loss still fell were only learning.
+    const bool weights_led = weights && weights->onset >= losses->onset - kSudden;
+    growth.onset = weights_led ? std::min(growth.onset, losses->onset) : losses->onset;
+    growth.loss_before = losses->before;
+    growth.loss_after = losses->after;
+  }
+  add_rates(weighings, growth);
+  return growth;
+}
+
+}  // namespace whynan::blame

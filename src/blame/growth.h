@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "evidence/history.h"
+
+namespace whynan::blame {
+
+// A blow-up that the updates brought about.
+struct Growth {
+  std::int64_t onset = 0;  // The first step that was out of line.
+  // The tensor that grew first; empty when no weights were followed.
+  std::string leader{};
+  double weight_before = 0;
+  double weight_after = 0;
+  double loss_before = 0;
+  double loss_after = 0;  // The worst finite one.
+  std::optional<double> rate{};
+  std::optional<double> earlier_rate{};  // Set when the rate had risen steeply by the onset.
+  // So great that it accounts for any failure, not only for an overflow.
+  bool is_runaway = false;
+};
+
+// None when the weights are healthy. Weights also grow in good training, so moderate growth counts
+// only when the loss got worse, or when it took just a few steps.
+std::optional<Growth> growth_in(const History& history);
+
+}  // namespace whynan::blame

@@ -1,0 +1,104 @@
+#include "blame/magnitude.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "blame/ancestry.h"
+#include "numeric/dtype.h"
+
+namespace whynan::blame {
+namespace {
+
+// How far above the median sample's peak a value must be; a known sentinel needs less.
+constexpr double kOutlierRatio = 1000;
+constexpr double kSentinelRatio = 4;
+// No measurement is this large, even when there is no other sample to compare it with.
+constexpr double kAbsurd = 1e18;
+
+bool is_sentinel(double element) {
+  constexpr std::array kKnown{
+      -999.0,  -999.9,  -999.25, -9999.0,      9999.0,        -99999.0,    99999.0,     -999999.0,
+      999999., -32768., -32767., 2147483647.0, -2147483648.0, 4294967295., 9.969210e36, 1e20};
+  return std::ranges::any_of(
+      kKnown, [&](double known) { return std::abs(element - known) <= 1e-6 * std::abs(known); });
+}
+
+std::optional<ValueId> largest_input(const Trace& trace, const Op& op) {
+  std::optional<ValueId> largest;
+  for (const Operand& input : op.inputs) {
+    const Value& value = trace.value(input);
+    const bool is_a_size =
+        input.role == OperandRole::kPlain || input.role == OperandRole::kCritical;
+    if (!is_a_size || value.provenance == Provenance::kConstant) continue;
+    if (!is_float(value.dtype) && op.op_class != OpClass::kCast) continue;
+    if (!largest || value.peak() > trace.value(*largest).peak()) largest = input.value;
+  }
+  return largest;
+}
+
+std::optional<Outlier> outlier_in(const Value& value, ValueId id) {
+  Outlier outlier{.value = id, .element = value.extreme()};
+  outlier.is_sentinel = is_sentinel(outlier.element);
+  if (value.row) outlier.rows = {*value.row};
+  const bool is_absurd = value.peak() >= kAbsurd;
+
+  std::vector<double> peaks = value.row_peaks;
+  std::erase(peaks, 0.0);
+  if (peaks.size() < 2) {
+    return is_absurd || outlier.is_sentinel ? std::optional(outlier) : std::nullopt;
+  }
+  std::ranges::sort(peaks);
+  const double usual = peaks[(peaks.size() - 1) / 2];
+  const double threshold = usual * (outlier.is_sentinel ? kSentinelRatio : kOutlierRatio);
+  const bool stands_out = value.peak() > threshold;
+  if (!stands_out && !is_absurd && !(outlier.is_sentinel && outlier.element < 0)) return {};
+  if (stands_out) outlier.usual_peak = usual;
+  for (std::size_t row = 0; row < value.row_peaks.size(); ++row) {
+    if (value.row_peaks[row] > (stands_out ? threshold : value.peak() / 2)) {
+      outlier.rows.push_back(static_cast<int>(row));
+    }
+  }
+  return outlier;
+}
+
+}  // namespace
+
+double gain_of(const Trace& trace, const Op& op) {
+  const auto input = largest_input(trace, op);
+  if (!input || op.outputs.empty()) return 1;
+  return trace.value(op.outputs.front()).peak() / std::max(trace.value(*input).peak(), 1.0);
+}
+
+Climb climb_to(const Trace& trace, ValueId value) {
+  Climb climb{.foot = value};
+  while (const auto id = trace.value(climb.foot).producer) {
+    const Op& op = trace.op(*id);
+    climb.ops.push_back(*id);
+    if (const double gain = gain_of(trace, op); gain > climb.steepest_gain) {
+      climb.steepest = id;
+      climb.steepest_gain = gain;
+    }
+    const auto input = largest_input(trace, op);
+    if (!input) break;
+    climb.foot = *input;
+  }
+  std::ranges::reverse(climb.ops);
+  return climb;
+}
+
+std::optional<Outlier> outlier_behind(const Trace& trace, ValueId value) {
+  std::optional<Outlier> worst;
+  for (const ValueId id : ancestors_of(trace, value)) {
+    const Value& data = trace.value(id);
+    // A whole stored array says nothing about this step, unless the step uses all of it.
+    if (!data.batch || !is_float(data.dtype)) continue;
+    const auto outlier = outlier_in(data, id);
+    if (outlier && (!worst || std::abs(outlier->element) >= std::abs(worst->element))) {
+      worst = outlier;
+    }
+  }
+  return worst;
+}
+
+}  // namespace whynan::blame

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "evidence/phase.h"
+#include "evidence/source.h"
+#include "evidence/value.h"
+
+namespace whynan {
+
+// What an op does to numbers, whatever its framework calls it.
+enum class OpClass {
+  kOther,
+  kMove,      // Views, copies and joins: the same numbers in other places.
+  kCast,      // To another type.
+  kSelect,    // Keeps some elements and drops or replaces the rest.
+  kLookup,    // Rows of a table, by id.
+  kAllocate,  // Uninitialised memory.
+  kFill,
+  kRange,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kPower,
+  kRoot,
+  kLog,
+  kExp,
+  kBounded,  // Defined on an interval only: acos, atanh, erfinv.
+  kSquash,   // Approaches a limit: sigmoid, tanh, softplus.
+  kSoftmax,  // With log_softmax and logsumexp.
+  kClamp,
+  kSign,  // abs and neg.
+  kSum,
+  kMean,
+  kSpread,  // Variance and standard deviation.
+  kExtreme,
+  kProduct,
+  kLength,     // Norms, distances and angles.
+  kContract,   // Matrix products, convolutions and fused attention.
+  kFactorise,  // Inverses, determinants and decompositions.
+  kBatchNorm,
+  kLayerNorm,  // With group normalisation.
+  kClassLoss,
+  kBinaryLoss,
+  kElementLoss,    // Squared, absolute and Huber errors.
+  kAlignmentLoss,  // CTC.
+  kTest,           // Comparisons, and reading a number out of a tensor.
+  kStatement,      // One line of the code that loads a sample.
+};
+
+enum class OperandRole {
+  kPlain,
+  kCritical,  // The one with a restricted domain: a divisor, a base, an index, a target.
+  kExponent,
+  kEpsilon,
+  kRunningMean,
+  kRunningVariance,
+  kSetting,  // Chooses what the op does, and is no part of its arithmetic.
+};
+
+struct Operand {
+  ValueId value = 0;
+  OperandRole role = OperandRole::kPlain;
+  std::string name{};
+  std::optional<double> witness{};  // See `Op::witness`.
+};
+
+// Elements of the critical operand that lie outside what the op accepts.
+struct Violation {
+  double low = 0;
+  double high = 0;  // Inclusive.
+  double example = 0;
+  std::int64_t count = 0;
+  Positions positions{};
+};
+
+struct Op {
+  std::string name{};
+  OpClass op_class = OpClass::kOther;
+  std::vector<Operand> inputs{};
+  std::vector<ValueId> outputs{};
+
+  Phase phase = Phase::kForward;
+  Source source{};
+  std::string module{};
+  std::string module_type{};
+  // For a part of the framework's own derivative of an op, that op.
+  std::optional<OpId> forward{};
+
+  // For an element-wise op with a bad output: one bad element, with the operands that gave it in
+  // `Operand::witness`. One with finite operands if possible, else one without NaN operands.
+  std::optional<double> witness{};
+  // For an op that made finite inputs bad: its largest magnitude when worked out in float64.
+  std::optional<double> exact_peak{};
+  bool uses_running_statistics = false;
+  std::optional<Violation> violation{};
+  std::string error{};  // What it raised, in place of outputs.
+
+  // For a statement.
+  std::string transform{};         // The class or function that it belongs to.
+  std::string arithmetic_fault{};  // What the array library signalled while it ran.
+  std::string opened_file{};       // The last file that was opened for this sample.
+  bool writes_stored = false;      // It changed the dataset's own memory.
+
+  bool is(std::initializer_list<OpClass> classes) const {
+    return std::ranges::find(classes, op_class) != classes.end();
+  }
+
+  const Operand* operand(OperandRole role) const {
+    const auto found = std::ranges::find(inputs, role, &Operand::role);
+    return found == inputs.end() ? nullptr : &*found;
+  }
+};
+
+}  // namespace whynan

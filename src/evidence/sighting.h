@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "evidence/source.h"
+
+namespace whynan {
+
+// What the watch noticed.
+enum class Harm {
+  kLoss,
+  kGradient,
+  kWeights,  // An update made them non-finite.
+  kNormStatistics,
+  kEvaluation,
+  kError,    // The step raised an exception.
+  kLoading,  // Fetching a batch did.
+};
+
+// Arithmetic that gave a NaN or an infinity at some earlier time, such as while data was prepared.
+struct EarlierFault {
+  Source source{};
+  std::string text{};
+};
+
+// A bad step as it was seen, before any experiment.
+struct Sighting {
+  Harm harm = Harm::kLoss;
+  Source source{};
+  std::string tensor{};  // The first bad gradient, weight or statistic.
+  std::string error{};   // "Type: message".
+
+  std::int64_t step = 0;
+  std::optional<std::int64_t> epoch{};
+  std::optional<std::int64_t> rank{};  // Set when several processes train together.
+
+  // The program dealt with it and trains on, so experiments must leave no mark on it.
+  bool tolerated = false;
+  // Set when a gradient scaler multiplied the loss, and so overflows on purpose.
+  std::optional<double> loss_scale{};
+
+  std::string optimizer{};
+  std::map<std::string, double> optimizer_settings{};
+  bool gradients_never_cleared = false;
+
+  std::vector<EarlierFault> earlier_faults{};
+  int threads = 1;
+  std::map<std::string, std::string> environment{};  // Versions and hardware, for a bug report.
+};
+
+}  // namespace whynan

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "evidence/op.h"
+#include "evidence/source.h"
+#include "evidence/value.h"
+
+namespace whynan {
+
+struct Batch {
+  int size = 0;
+  std::vector<std::int64_t> samples{};  // Dataset indices by row; empty when unknown.
+  bool reloadable = false;
+  bool finite_when_loaded = false;
+};
+
+// A result that is known both from the failing step and from its repeat.
+struct Landmark {
+  Source source{};
+  std::string module{};
+  Stats seen{};
+  Stats repeated{};
+};
+
+// What one experiment did. Ops are in the order in which they ran.
+struct Trace {
+  std::vector<Value> values{};
+  std::vector<Op> ops{};
+  std::vector<Batch> batches{};
+  // The values whose failure was noticed: a loss, gradients, weights or a batch's fields.
+  std::vector<ValueId> targets{};
+  std::vector<Landmark> landmarks{};
+
+  std::string error{};  // What ended it early.
+  // Why it may differ from the real step; empty when nothing was left out.
+  std::vector<std::string> gaps{};
+  // After a reload: the rows that differ from the batch that the step got.
+  std::vector<int> changed_rows{};
+
+  const Value& value(ValueId id) const { return values.at(static_cast<std::size_t>(id)); }
+  const Value& value(const Operand& operand) const { return value(operand.value); }
+  const Op& op(OpId id) const { return ops.at(static_cast<std::size_t>(id)); }
+  const Batch& batch(int id) const { return batches.at(static_cast<std::size_t>(id)); }
+  const Op* producer_of(ValueId id) const;
+
+  bool has_bad_target() const;
+};
+
+// Throws std::invalid_argument unless every id exists and every op follows the ops that feed it.
+void validate(const Trace& trace);
+
+}  // namespace whynan

@@ -1,0 +1,34 @@
+#include "investigate/bench.h"
+
+#include <algorithm>
+
+#include "blame/harm.h"
+
+namespace whynan {
+
+Bench::Bench(Subject& subject, const Sighting& sighting) : subject_(subject), sighting_(sighting) {
+  if (sighting.harm == Harm::kGradient && sighting.loss_scale && *sighting.loss_scale > 0) {
+    // An overflow that a smaller scale cures is the scaler's business; a singularity survives any.
+    constexpr double kWellBelowOne = 0x1p-8;
+    baseline_.gradient_scale = kWellBelowOne / std::max(*sighting.loss_scale, 1.0);
+  }
+}
+
+Trace Bench::run(const Experiment& experiment) {
+  Trace trace = subject_.run(experiment);
+  validate(trace);
+  return trace;
+}
+
+Outcome Bench::outcome_of(const Trace& trace) const {
+  if (!blame::origins_of_harm(trace, sighting_).empty()) return Outcome::kFails;
+  return trace.error.empty() ? Outcome::kCured : Outcome::kInconclusive;
+}
+
+Outcome Bench::test(Experiment experiment) {
+  // An error is told from its ops, and mending addresses values by their place among them.
+  experiment.record_ops = sighting_.harm == Harm::kError || !experiment.mend.empty();
+  return outcome_of(run(experiment));
+}
+
+}  // namespace whynan

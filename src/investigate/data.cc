@@ -1,0 +1,135 @@
+#include "investigate/data.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "blame/ancestry.h"
+#include "investigate/samples.h"
+
+namespace whynan {
+namespace {
+
+using Kind = blame::Mechanism::Kind;
+
+// Random draws to try when those of the failing load cannot be restored.
+constexpr int kOtherDraws = 64;
+// Ordinary scaling changes a value by less than this, so the same outlier is still recognised.
+constexpr double kRescaling = 30;
+
+std::optional<rules::AbsurdData> absurd_data_in(const Trace& trace, ValueId behind) {
+  const auto outlier = blame::outlier_behind(trace, behind);
+  if (!outlier) return {};
+  const Value& value = trace.value(outlier->value);
+  return rules::AbsurdData{*outlier, value, trace.batch(value.batch.value_or(0))};
+}
+
+struct Suspect {
+  int batch = 0;
+  std::string field{};
+  std::optional<int> row{};
+  blame::Flaw has_flaw{};
+  std::optional<double> sought{};
+};
+
+std::optional<Suspect> suspect_of(const rules::Inquiry& inquiry, const blame::Origin& origin) {
+  const Trace& trace = inquiry.trace;
+  const Value* value = &trace.value(blame::before_moves(trace, origin.value));
+  std::vector<int> rows = inquiry.samples ? inquiry.samples->rows : std::vector<int>{};
+  Suspect suspect;
+  if (const auto& absurd = inquiry.absurd_data) {
+    value = &absurd->value;
+    rows = absurd->outlier.rows;
+    const double threshold = std::max(std::abs(absurd->outlier.element) / kRescaling,
+                                      absurd->outlier.usual_peak.value_or(0) * 2);
+    suspect.has_flaw = [threshold](const Value& any) { return any.peak() >= threshold; };
+  } else if (inquiry.mechanism.kind == Kind::kOutOfRange) {
+    suspect.sought = inquiry.mechanism.element;
+    suspect.has_flaw = [](const Value& any) { return any.holds_sought; };
+  } else if (inquiry.mechanism.kind == Kind::kHandedIn && !origin.is_mask) {
+    suspect.has_flaw = [](const Value& any) { return any.is_bad(); };
+  }
+  if (!suspect.has_flaw || !value->batch) return {};
+  const Batch& batch =
+      inquiry.absurd_data ? inquiry.absurd_data->batch : trace.batch(*value->batch);
+  if (!batch.reloadable) return {};
+  suspect.batch = *value->batch;
+  suspect.field = value->name;
+  if (!rows.empty()) suspect.row = rows.front();
+  return suspect;
+}
+
+}  // namespace
+
+void look_for_absurd_data(Bench& bench, const History& history, rules::Inquiry& inquiry) {
+  const blame::Mechanism& mechanism = inquiry.mechanism;
+  const bool size_may_matter =
+      mechanism.comes_from_magnitude() || mechanism.kind == Kind::kNegative ||
+      mechanism.kind == Kind::kOutOfDomain || mechanism.kind == Kind::kUnknown;
+  if (!inquiry.origin) return;
+  if (inquiry.growth && history.upset_step()) {
+    Experiment revisit{.action = Experiment::Action::kRevisit};
+    const Trace earlier = bench.run(revisit);
+    for (const ValueId target : earlier.targets) {
+      inquiry.absurd_data = absurd_data_in(earlier, target);
+      if (!inquiry.absurd_data) continue;
+      inquiry.absurd_data->earlier_step = history.upset_step();
+      return;
+    }
+  }
+  if (!size_may_matter || (inquiry.growth && inquiry.growth->is_runaway)) return;
+  auto absurd = absurd_data_in(inquiry.trace, inquiry.origin->value);
+  if (!absurd) return;
+  if (!absurd->outlier.rows.empty()) {
+    const blame::Rows suspects{absurd->value.batch.value_or(0), absurd->outlier.rows};
+    const Outcome outcome = test_without(bench, inquiry.trace, suspects);
+    if (outcome == Outcome::kFails) return;
+    absurd->removal_cures = outcome == Outcome::kCured;
+  }
+  inquiry.absurd_data = absurd;
+}
+
+void reload_suspect_batch(Bench& bench, rules::Inquiry& inquiry) {
+  // Loading may change the dataset's state, so a program that trains on is left alone.
+  if (!inquiry.origin || inquiry.sighting.tolerated) return;
+  const auto suspect = suspect_of(inquiry, *inquiry.origin);
+  if (!suspect) return;
+  Experiment experiment{
+      .action = Experiment::Action::kReload, .batch = suspect->batch, .sought = suspect->sought};
+  const auto reload = [&] {
+    rules::Reloading reloading{.trace = bench.run(experiment)};
+    reloading.origin =
+        blame::load_origin(reloading.trace, suspect->field, suspect->row, suspect->has_flaw);
+    return reloading;
+  };
+
+  rules::Reloading first = reload();
+  if (!first.trace.error.empty() || first.trace.targets.empty()) return;
+  first.others_match = std::ranges::all_of(first.trace.changed_rows, [&](int row) {
+    return !inquiry.samples ||
+           std::ranges::find(inquiry.samples->rows, row) != inquiry.samples->rows.end();
+  });
+  const std::optional<int> row = first.origin ? first.origin->row : suspect->row;
+  if (row) experiment.rows = {*row};
+  if (first.origin && first.origin->stage == blame::LoadOrigin::Stage::kStored && row) {
+    const Trace alone = bench.run(experiment);
+    first.is_clean_alone = alone.error.empty() && !alone.targets.empty() &&
+                           std::ranges::none_of(alone.values, suspect->has_flaw);
+  }
+  const bool is_unsettled =
+      !first.origin && (!first.others_match || first.trace.batch(0).size == 1);
+  for (int seed = 0; is_unsettled && seed < kOtherDraws; ++seed) {
+    experiment.seed = seed;
+    rules::Reloading other = reload();
+    if (other.origin && other.origin->stage == blame::LoadOrigin::Stage::kTransform) {
+      other.took_other_randomness = true;
+      first = std::move(other);
+      break;
+    }
+  }
+  if (!inquiry.samples && first.origin && first.origin->row) {
+    inquiry.samples = blame::Rows{suspect->batch, {*first.origin->row}, true};
+  }
+  inquiry.reloading = std::move(first);
+}
+
+}  // namespace whynan

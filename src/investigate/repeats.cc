@@ -1,0 +1,56 @@
+#include "investigate/repeats.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "numeric/dtype.h"
+
+namespace whynan {
+namespace {
+
+constexpr int kRepeats = 6;
+
+bool differ(const Value& one, const Value& other) {
+  if (one.shape != other.shape || one.is_bad() != other.is_bad()) return true;
+  // Sums in another order differ in about half of their digits at worst.
+  const double tolerance = std::sqrt(epsilon_of(one.dtype)) * std::max(one.peak(), other.peak());
+  const auto apart = [&](double a, double b) { return std::abs(a - b) > tolerance; };
+  return is_float(one.dtype) &&
+         (apart(one.stats.min, other.stats.min) || apart(one.stats.max, other.stats.max) ||
+          apart(one.stats.mean, other.stats.mean));
+}
+
+}  // namespace
+
+std::optional<OpId> first_difference(const Trace& one, const Trace& other) {
+  const auto count = static_cast<OpId>(std::min(one.ops.size(), other.ops.size()));
+  for (OpId id = 0; id < count; ++id) {
+    const Op& mine = one.op(id);
+    const Op& theirs = other.op(id);
+    if (mine.name != theirs.name || mine.outputs.size() != theirs.outputs.size()) return id;
+    for (std::size_t i = 0; i < mine.outputs.size(); ++i) {
+      if (differ(one.value(mine.outputs[i]), other.value(theirs.outputs[i]))) return id;
+    }
+  }
+  return {};
+}
+
+rules::Repeats repeat_again(Bench& bench, const Trace& trace) {
+  rules::Repeats repeats{.count = 1};
+  for (; repeats.count < kRepeats; ++repeats.count) {
+    const Trace again = bench.run(bench.baseline());
+    if (bench.outcome_of(again) == Outcome::kFails) ++repeats.failures;
+    if (!repeats.parting) repeats.parting = first_difference(trace, again);
+  }
+  if (!repeats.parting || bench.sighting().threads == 1) return repeats;
+
+  Experiment alone = bench.baseline();
+  alone.one_thread = true;
+  const Trace first = bench.run(alone);
+  bool cures = bench.outcome_of(first) == Outcome::kCured;
+  for (int i = 1; cures && i < kRepeats; ++i) cures = !first_difference(first, bench.run(alone));
+  repeats.one_thread_cures = cures;
+  return repeats;
+}
+
+}  // namespace whynan

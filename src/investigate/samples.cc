@@ -1,0 +1,95 @@
+#include "investigate/samples.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+namespace whynan {
+namespace {
+
+// The kept rows stay where they are and fill the other places in turn, so no shape changes.
+Outcome test_with_only(Bench& bench, int batch, int size, const std::vector<int>& kept) {
+  if (kept.empty()) return Outcome::kInconclusive;
+  Experiment experiment = bench.baseline();
+  experiment.batch = batch;
+  std::size_t next = 0;
+  for (int row = 0; row < size; ++row) {
+    const bool is_kept = std::ranges::binary_search(kept, row);
+    experiment.rows.push_back(is_kept ? row : kept[next++ % kept.size()]);
+  }
+  return bench.test(experiment);
+}
+
+// Narrows down to the one sample whose presence decides the failure, if there is one.
+std::optional<blame::Rows> bisect(Bench& bench, const Trace& trace, int batch) {
+  const int size = trace.batch(batch).size;
+  if (size < 2) return {};
+  std::vector<int> rows(static_cast<std::size_t>(size));
+  std::iota(rows.begin(), rows.end(), 0);
+  while (rows.size() > 1) {
+    const auto middle = rows.begin() + static_cast<std::ptrdiff_t>(rows.size() / 2);
+    const blame::Rows first{batch, {rows.begin(), middle}};
+    const blame::Rows second{batch, {middle, rows.end()}};
+    const bool first_is_needed = test_without(bench, trace, first) == Outcome::kCured;
+    const bool second_is_needed = test_without(bench, trace, second) == Outcome::kCured;
+    if (first_is_needed == second_is_needed) return {};
+    rows = first_is_needed ? first.rows : second.rows;
+  }
+  return blame::Rows{batch, rows, true};
+}
+
+// The value whose bad elements say most about the samples, and where those elements sit.
+std::pair<ValueId, Positions> telltale(const Trace& trace, const blame::Origin& origin) {
+  if (origin.op) {
+    const Op& op = trace.op(*origin.op);
+    if (op.violation && !trace.value(origin.value).is_bad()) {
+      return {origin.value, op.violation->positions};
+    }
+  }
+  ValueId id = origin.value;
+  for (const OpId step : origin.path) {
+    const Op& op = trace.op(step);
+    const auto bad = std::ranges::find_if(
+        op.outputs, [&](ValueId output) { return trace.value(output).is_bad(); });
+    if (bad == op.outputs.end()) continue;
+    // A stored array is cut into batches later, and a mask is harmless until it turns into NaN.
+    if (origin.is_mask ? step <= origin.turn.value_or(step)
+                       : trace.value(*bad).batch && !trace.value(id).batch) {
+      id = *bad;
+    }
+  }
+  const Value& value = trace.value(id);
+  return {id, value.bad_positions};
+}
+
+}  // namespace
+
+Outcome test_without(Bench& bench, const Trace& trace, const blame::Rows& suspects) {
+  const int size = trace.batch(suspects.batch).size;
+  std::vector<int> kept;
+  for (int row = 0; row < size; ++row) {
+    if (std::ranges::find(suspects.rows, row) == suspects.rows.end()) kept.push_back(row);
+  }
+  return test_with_only(bench, suspects.batch, size, kept);
+}
+
+std::optional<blame::Rows> find_samples(Bench& bench, const Trace& trace,
+                                        const blame::Origin& origin) {
+  const auto [id, positions] = telltale(trace, origin);
+  std::vector<blame::Rows> guesses = blame::guess_rows(trace, id, positions);
+  for (blame::Rows& guess : guesses) {
+    guess.is_certain = guess.is_certain || test_without(bench, trace, guess) == Outcome::kCured;
+    if (guess.is_certain) return guess;
+  }
+  // Targets of varying length are joined into one tensor, in which rows cannot be swapped.
+  const Value& value = trace.value(id);
+  const bool is_one_per_sample = guesses.size() == 1 && value.shape.size() == 1 &&
+                                 value.shape.front() == trace.batch(guesses.front().batch).size;
+  if (is_one_per_sample) return guesses.front();
+  for (const int batch : blame::batches_behind(trace, id)) {
+    if (auto found = bisect(bench, trace, batch)) return found;
+  }
+  return {};
+}
+
+}  // namespace whynan

@@ -1,0 +1,76 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+Finding setting_finding(std::string message, Place place, std::string fix) {
+  return {.confidence = Confidence::kProven,
+          .message = std::move(message),
+          .where = {std::move(place)},
+          .fixes = {{std::move(fix)}}};
+}
+
+std::optional<Finding> check_optimizer(const Inquiry& inquiry) {
+  const Sighting& sighting = inquiry.sighting;
+  const bool is_in_update = sighting.harm == Harm::kWeights;
+  for (const auto& [name, value] : sighting.optimizer_settings) {
+    const bool is_invalid =
+        (is_in_update && !std::isfinite(value)) ||
+        (is_in_update && name == "eps" && value <= 0 && inquiry.mechanism.zero) ||
+        (inquiry.growth && name == "lr" && value < 0) ||
+        (inquiry.growth && name == "momentum" && value >= 1);
+    if (!is_invalid) continue;
+    Place place = place_at(sighting.source, fmt::format("{} = {}", name, number(value)));
+    place.phase = is_in_update ? std::optional(Phase::kUpdate) : std::nullopt;
+    place.field = name;
+    return setting_finding(
+        fmt::format("{} cannot work with {} = {}", sighting.optimizer, name, number(value)), place,
+        fmt::format("Correct `{}`, or the schedule that sets it.", name));
+  }
+  return {};
+}
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  if (!inquiry.origin) return {};
+  if (auto finding = check_optimizer(inquiry)) return finding;
+  const Trace& trace = inquiry.trace;
+  const Value* handed_in = inquiry.handed_in();
+  if (handed_in && handed_in->provenance == Provenance::kConstant &&
+      !inquiry.origin->path.empty()) {
+    return setting_finding(
+        "a plain number in the program is NaN",
+        place_of(trace, trace.op(inquiry.origin->path.front()), "it is used here"),
+        "Check how this number is computed: a weight, a schedule or a statistic.");
+  }
+  const Op* op = inquiry.origin_op();
+  const Operand* epsilon = op ? op->operand(OperandRole::kEpsilon) : nullptr;
+  if (epsilon && trace.value(*epsilon).stats.max <= 0 &&
+      inquiry.mechanism.kind == blame::Mechanism::Kind::kUnknown) {
+    return setting_finding(
+        fmt::format("`{}` has eps = 0 and met values that are all equal", op->name),
+        place_of(trace, *op, "divides by a variance of 0"), "Use a positive `eps`, such as 1e-5.");
+  }
+  return {};
+}
+
+}  // namespace
+
+extern const Rule kInvalidSetting{
+    {"config/invalid-setting", "a setting has a value that cannot work", R"(
+A learning rate that is NaN or negative, a momentum of 1 or more, an eps of 0,
+or a plain Python number that is NaN. Schedules are the usual source: a division
+by 0 warm-up steps, or a linear decay that runs past its end.
+
+To confirm it, print optimizer.param_groups, or the number, at the step that the
+report names.
+
+Correct the value, or bound the schedule.
+)"},
+    check};
+
+}  // namespace whynan::rules

@@ -1,0 +1,101 @@
+#include <fmt/format.h>
+
+#include "numeric/dtype.h"
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+// Inputs or targets this large call for a far smaller rate than the usual ones.
+constexpr double kUnscaled = 100;
+
+bool is_explained_by_growth(const Inquiry& inquiry, const blame::Growth& growth) {
+  if (growth.is_runaway || inquiry.mechanism.comes_from_magnitude()) return true;
+  const Value* handed_in = inquiry.handed_in();
+  return handed_in ? handed_in->provenance == Provenance::kParameter
+                   : inquiry.sighting.harm == Harm::kWeights;
+}
+
+void add_reasons(const Inquiry& inquiry, const blame::Growth& growth, Finding& finding) {
+  if (inquiry.sighting.gradients_never_cleared) {
+    finding.notes.push_back(
+        {"why", "the gradients are never cleared, so they add up over all steps"});
+    finding.fixes.push_back({"Call `optimizer.zero_grad()` after each update."});
+  }
+  if (growth.earlier_rate && growth.rate) {
+    finding.notes.push_back(
+        {"why", fmt::format("the learning rate had risen from {} to {}",
+                            number(*growth.earlier_rate), number(*growth.rate))});
+    finding.fixes.push_back({"Check the learning-rate schedule and how often it is stepped."});
+  }
+  const Value* largest = nullptr;
+  for (const Value& value : inquiry.trace.values) {
+    const bool is_measured = value.batch && is_float(value.dtype);
+    if (is_measured && value.peak() > (largest ? largest->peak() : kUnscaled)) largest = &value;
+  }
+  if (largest) {
+    const std::string name = largest->name.empty() ? "the data" : "field `" + largest->name + "`";
+    finding.notes.push_back(
+        {"scale", fmt::format("{} reaches {}", name, number(largest->extreme()))});
+    finding.fixes.push_back({"Standardise the inputs and the targets."});
+  }
+  finding.fixes.push_back({"Lower the learning rate, warm it up, or clip the gradients."});
+}
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  if (!inquiry.growth || !inquiry.origin || !is_explained_by_growth(inquiry, *inquiry.growth)) {
+    return {};
+  }
+  const blame::Growth& growth = *inquiry.growth;
+  const Sighting& sighting = inquiry.sighting;
+  Finding finding{
+      .confidence = Confidence::kLikely,
+      .message = fmt::format("the updates blew the weights up, from step {}", growth.onset),
+      .facts = {{"onset_step", growth.onset}}};
+  if (growth.rate) {
+    finding.message += " at learning rate " + number(*growth.rate);
+    finding.facts.emplace_back("learning_rate", *growth.rate);
+  }
+  const Op* op = inquiry.origin_op();
+  finding.where = {op ? place_of(inquiry.trace, *op, "the growth ends here, in the first bad value")
+                      : place_at(sighting.source, "noticed here")};
+  Place onset{.step = growth.onset, .phase = Phase::kUpdate, .tensor = growth.leader};
+  onset.module = growth.leader.substr(
+      0, growth.leader.find('.') == std::string::npos ? 0 : growth.leader.rfind('.'));
+  onset.note = "the growth begins";
+  if (!growth.leader.empty()) {
+    onset.note = fmt::format("grows first, from {} to {}", number(growth.weight_before),
+                             number(growth.weight_after));
+    finding.facts.emplace_back("weight_before", growth.weight_before);
+    finding.facts.emplace_back("weight_after", growth.weight_after);
+  }
+  finding.where.push_back(onset);
+  if (growth.loss_after > 0) {
+    finding.notes.push_back(
+        {"loss", fmt::format("rose from {} to {} before {}", number(growth.loss_before),
+                             number(growth.loss_after), fmt::format("step {}", sighting.step))});
+  }
+  if (!sighting.optimizer.empty()) finding.facts.emplace_back("optimizer", sighting.optimizer);
+  add_reasons(inquiry, growth, finding);
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kWeightsBlowUp{
+    {"divergence/weights-blow-up", "the updates overshoot, and the weights grow without bound", R"(
+When a step is too long for the curvature, it lands further from the minimum
+than it started, and the next gradient is larger still. The op that finally
+overflows is innocent. Unscaled inputs or targets, a loss that is summed, a
+missing zero_grad and a wrong schedule all lengthen the step.
+
+To confirm it, plot the loss on a log scale from the step that the report names,
+or rerun with a tenth of the rate.
+
+Lower the rate, standardise the data, warm up, or clip the gradients. One step
+cannot prove a cure, so this finding is never more than likely.
+)"},
+    check};
+
+}  // namespace whynan::rules

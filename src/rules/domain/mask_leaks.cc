@@ -1,0 +1,42 @@
+#include <fmt/format.h>
+
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  // The log of a mask is better told as a log of zero.
+  if (!inquiry.origin || !inquiry.origin->is_mask || inquiry.origin->op) return {};
+  const blame::Origin& origin = *inquiry.origin;
+  if (origin.path.empty()) return {};
+  const Trace& trace = inquiry.trace;
+  const Op& harmful = trace.op(origin.turn.value_or(origin.path.back()));
+  const std::string infinity = badness(trace.value(origin.value).stats);
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message =
+          fmt::format("a mask's {} is used as a number by {}", infinity, title(trace, harmful)),
+      .where = {place_of(trace, harmful, origin.turn ? "gives NaN" : "gives an infinity")},
+      .fixes = {{"Leave the masked elements out of this op, or mask with a large finite number "
+                 "such as `torch.finfo(dtype).min / 2`."}}};
+  relate(finding, place_of(trace, trace.op(origin.path.front()), infinity + " enters here"));
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kMaskLeaks{
+    {"domain/mask-leaks", "an infinity that was meant as a mask got into arithmetic", R"(
+-inf is a safe mask for a softmax and for nothing else. 0 * -inf is NaN, so an
+entropy or a KL divergence over masked logits is NaN, as is a mask built as (1 -
+keep) * -inf. Label smoothing averages over all classes, masked ones included.
+
+To confirm it, count the infinities that go into the op that the report names.
+
+Select the unmasked elements first, or mask with a large finite number.
+)"},
+    check};
+
+}  // namespace whynan::rules

@@ -1,0 +1,119 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "blame/ancestry.h"
+#include "numeric/dtype.h"
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+using Kind = blame::Mechanism::Kind;
+
+// A difference that is negative only in its last digits would be 0 or more in exact arithmetic.
+bool is_rounding_residue(const Trace& trace, const Op& op, double element) {
+  if (op.op_class != OpClass::kSubtract && op.op_class != OpClass::kAdd) return false;
+  const Value& side = trace.value(op.inputs.front());
+  return std::abs(element) < 16 * epsilon_of(side.dtype) * side.peak();
+}
+
+// Names the op that made the operand, or the field or tensor that it is.
+const Op* relate_maker(const Trace& trace, ValueId operand, const std::string& note,
+                       Finding& finding) {
+  const ValueId source = blame::before_moves(trace, operand);
+  const Value& value = trace.value(source);
+  if (value.provenance == Provenance::kData) finding.where.front().field = value.name;
+  if (value.provenance == Provenance::kParameter) finding.where.front().tensor = value.name;
+  const Op* maker = trace.producer_of(source);
+  if (maker) relate(finding, place_of(trace, *maker, note));
+  return maker;
+}
+
+std::optional<Finding> check_negative(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  const blame::Mechanism& mechanism = inquiry.mechanism;
+  if (!op || mechanism.kind != Kind::kNegative || !mechanism.operand) return {};
+  const Trace& trace = inquiry.trace;
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message = title(trace, *op) + " received a negative number",
+      .where = {place_of(trace, *op, "its argument is " + number(mechanism.element))},
+      .facts = {{"argument", mechanism.element}},
+      .fixes = {
+          {"Find out why the argument is negative. If it may be, clamp it or transform it."}}};
+  const Op* maker = relate_maker(trace, *mechanism.operand, "computed here", finding);
+  if (maker && is_rounding_residue(trace, *maker, mechanism.element)) {
+    finding.notes.push_back(
+        {"why", fmt::format("two numbers of up to {} cancel, and only rounding error is left",
+                            number(trace.value(maker->inputs.front()).peak()))});
+    finding.fixes = {{"Subtract before squaring (`var`, `cdist`), or clamp the difference."}};
+  }
+  return finding;
+}
+
+std::optional<Finding> check_outside(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  const blame::Mechanism& mechanism = inquiry.mechanism;
+  const bool applies = mechanism.kind == Kind::kOutOfDomain || mechanism.kind == Kind::kRefused;
+  if (!op || !applies || !mechanism.operand) return {};
+  const Trace& trace = inquiry.trace;
+  const Stats& stats = trace.value(*mechanism.operand).stats;
+  Finding finding{.confidence = Confidence::kProven,
+                  .facts = {{"input_min", stats.min}, {"input_max", stats.max}}};
+  std::string note = fmt::format("values run from {} to {}", number(stats.min), number(stats.max));
+  if (op->op_class == OpClass::kFactorise) {
+    finding.message = title(trace, *op) + " received a singular or indefinite matrix";
+    finding.fixes = {{"Add a small multiple of the identity, or factorise in float64."}};
+  } else if (mechanism.kind == Kind::kRefused) {
+    finding.message = op->op_class == OpClass::kTest ? "a check refused a finite value"
+                                                     : title(trace, *op) + " refused its input";
+    finding.fixes = {{"Bring the value into the range that the error names."}};
+  } else {
+    finding.message = title(trace, *op) + " received a value outside its domain";
+    note = fmt::format("its argument is {:.9g}", mechanism.element);
+    finding.fixes = {
+        {"Clamp the argument to just inside the domain, as in `clamp(-1 + 1e-6, 1 - "
+         "1e-6)`; at the very edge the derivative is infinite."}};
+  }
+  finding.where = {place_of(trace, *op, note)};
+  if (mechanism.zero && mechanism.zero->op) {
+    relate(finding, place_of(trace, trace.op(*mechanism.zero->op), "gives exactly 0"));
+  }
+  relate_maker(trace, *mechanism.operand, "computed here", finding);
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kNegativeArgument{
+    {"domain/negative-argument", "a logarithm, root or power received a negative number", R"(
+The logarithm, the square root and any fractional power of a negative number are
+NaN. The argument may be an unconstrained output of the model, a width from
+swapped corners, or a difference such as mean(x*x) - mean(x)**2 that rounding
+pushes below 0.
+
+To confirm it, print the smallest argument at the step that the report names.
+
+Make the value positive by construction (softplus, exp, a stable formula), or
+correct the data. Clamp only what is negative by rounding, and to a small
+positive bound, since sqrt has no derivative at 0.
+)"},
+    check_negative};
+
+extern const Rule kOutsideDomain{
+    {"domain/out-of-range", "an op received a finite value that it cannot take", R"(
+acos, asin and atanh take only -1 to 1, and a cosine can pass 1 by rounding. A
+Cholesky factorisation or an inverse needs a regular matrix. Distributions and
+BCELoss check their arguments and raise an error.
+
+To confirm it, print the range of the argument at the step that the report
+names.
+
+Clamp the argument to just inside the domain, add jitter to the diagonal, or
+give the value a floor.
+)"},
+    check_outside};
+
+}  // namespace whynan::rules

@@ -1,0 +1,57 @@
+#include <algorithm>
+
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  if (!inquiry.origin || !inquiry.origin->is_mask) return {};
+  const blame::Origin& origin = *inquiry.origin;
+  const Trace& trace = inquiry.trace;
+  // A hand-written softmax subtracts each row's maximum, which is -inf for such a row.
+  const auto reduction = std::ranges::find_if(origin.path, [&](OpId id) {
+    const Op& op = trace.op(id);
+    const Op& written = op.forward ? trace.op(*op.forward) : op;
+    if (op.op_class == OpClass::kExtreme) return true;
+    if (id != origin.turn) return false;
+    if (written.is({OpClass::kSoftmax, OpClass::kContract})) return true;
+    return op.op_class == OpClass::kSubtract && std::ranges::any_of(op.inputs, [&](const auto& in) {
+             const Op* maker = trace.producer_of(in.value);
+             return maker && maker->is({OpClass::kExtreme, OpClass::kSoftmax});
+           });
+  });
+  if (reduction == origin.path.end()) return {};
+
+  const Op& op = trace.op(*reduction);
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message = title(trace, op) + " received a row in which everything is masked",
+      .where = {place_of(trace, op, "a whole row is -inf")},
+      .fixes = {{"Leave at least one position of every row unmasked, or drop the empty samples."}}};
+  // Both lines matter: where the infinity is written, and where it is laid over the scores.
+  relate(finding, place_of(trace, trace.op(origin.op.value_or(origin.path.front())), "the mask"));
+  const auto laid = std::ranges::find_if(origin.path.begin(), reduction, [&](OpId id) {
+    return trace.op(id).is({OpClass::kAdd, OpClass::kSelect});
+  });
+  if (laid != reduction) relate(finding, place_of(trace, trace.op(*laid), "masked here"));
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kFullyMaskedRow{
+    {"empty/fully-masked-row", "a softmax or maximum had nothing left to choose from", R"(
+A softmax over a row of nothing but -inf is 0 / 0. It happens when a sequence is
+all padding, when left padding meets a causal mask, or when no action is legal.
+The mask itself is harmless in every other row.
+
+To confirm it, test `mask.all(-1).any()` for the sample that the report names.
+
+Leave one position unmasked, drop empty samples, or mask with a large finite
+number and zero those rows afterwards.
+)"},
+    check};
+
+}  // namespace whynan::rules

@@ -1,0 +1,61 @@
+#include <fmt/format.h>
+
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  if (!inquiry.origin || inquiry.origin->is_mask || inquiry.sighting.harm != Harm::kGradient) {
+    return {};
+  }
+  const Trace& trace = inquiry.trace;
+  const Op* op = inquiry.origin_op();
+  const Value& value = trace.value(inquiry.origin->value);
+  if (op ? op->phase == Phase::kBackward : value.provenance != Provenance::kData) return {};
+  const auto mask = blame::mask_hiding(trace, *inquiry.origin);
+  if (!mask || (inquiry.growth && inquiry.growth->is_runaway)) return {};
+
+  const Op& masking = trace.op(*mask);
+  const std::string bad = badness(value.stats);
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message =
+          fmt::format("`{}` hides {} from the loss, but not from the gradient", masking.name, bad),
+      .fixes = {{"Mask before the arithmetic, not after: replace the unwanted inputs with a safe "
+                 "number first, or select the wanted ones."}}};
+  if (op) {
+    finding.where = {place_of(trace, *op, bad_share(value.stats))};
+  } else if (!inquiry.origin->path.empty()) {
+    finding.where = {place_of(trace, trace.op(inquiry.origin->path.front()),
+                              "in the data that enters here, " + bad_share(value.stats))};
+    finding.where.front().field = value.name;
+  }
+  relate(finding, place_of(trace, masking, "drops them, forwards only"));
+  for (const OpId id : inquiry.origin->path) {
+    if (!trace.op(id).forward) continue;
+    relate(finding, place_of(trace, trace.op(id), "its derivative meets them"));
+    break;
+  }
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kMaskedBranch{
+    {"gradient/masked-branch", "a bad value is masked out of the loss but not out of the gradient",
+     R"(
+torch.where, masked_fill, indexing and nanmean drop a NaN from the result, but
+the backward pass still goes through the op that made it. It sends a gradient of
+0 there, and 0 * NaN or 0 * inf is NaN.
+
+To confirm it, check that the unused branch holds NaN or infinities while the
+loss is finite.
+
+Make the input safe first: where(ok, f(where(ok, x, 1)), other). For missing
+targets, select the valid ones before any arithmetic.
+)"},
+    check};
+
+}  // namespace whynan::rules

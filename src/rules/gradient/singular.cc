@@ -1,0 +1,71 @@
+#include <fmt/format.h>
+
+#include "blame/zero_source.h"
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  using Kind = blame::Mechanism::Kind;
+  if (!op || !op->forward || inquiry.mechanism.kind == Kind::kOverflow) return {};
+  const Trace& trace = inquiry.trace;
+  const Op& forward = trace.op(*op->forward);
+  const bool has_poles =
+      forward.is({OpClass::kRoot, OpClass::kPower, OpClass::kLog, OpClass::kDivide,
+                  OpClass::kBounded, OpClass::kLength, OpClass::kSpread, OpClass::kFactorise});
+  if ((inquiry.mechanism.kind == Kind::kUnknown && !has_poles) || forward.inputs.empty()) return {};
+
+  const Operand* critical = forward.operand(OperandRole::kCritical);
+  const ValueId argument = critical ? critical->value : forward.inputs.front().value;
+  const Stats& stats = trace.value(argument).stats;
+  Finding finding{.confidence = Confidence::kProven};
+  if (forward.op_class == OpClass::kFactorise) {
+    finding.message = fmt::format("`{}` has no derivative for this matrix", forward.name);
+    finding.where = {
+        place_of(trace, *op, "two of its eigenvalues or singular values may coincide")};
+    finding.fixes = {
+        {"Separate the values with a little noise on the diagonal, or use an op that "
+         "gives the values alone (`eigvalsh`, `svdvals`)."}};
+  } else if (forward.op_class == OpClass::kBounded) {
+    const std::string edge = number(trace.value(argument).extreme());
+    finding.message = fmt::format("`{}` has an infinite derivative at {}", forward.name, edge);
+    finding.where = {place_of(trace, *op, "its argument reaches " + edge)};
+    finding.fixes = {
+        {"Clamp the argument to just inside the domain: `clamp(-1 + 1e-6, 1 - 1e-6)`."}};
+  } else if (stats.zeros > 0) {
+    finding.message = fmt::format("`{}` has no finite derivative at 0", forward.name);
+    finding.where = {place_of(trace, *op, share(stats.zeros, stats.count, "0"))};
+    finding.fixes = {{"Add a small epsilon to the argument, as in `sqrt(x + 1e-8)`."}};
+    if (const auto maker = blame::zero_source(trace, argument).op) {
+      relate(finding, place_of(trace, trace.op(*maker), "the zero first appears here"));
+    }
+  } else {
+    finding.message = fmt::format("`{}` has no finite derivative at its input", forward.name);
+    finding.where = {place_of(trace, *op, "finite forwards, not backwards")};
+    finding.fixes = {{"Keep the input away from the singular point with a small epsilon."}};
+  }
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kSingularGradient{
+    {"gradient/singular", "the forward pass is finite, but a derivative is not", R"(
+sqrt(x) and x ** 0.5 are fine at 0, but their slope there is infinite. The same
+goes for acos at 1, for a hand-written norm or distance between equal points,
+and for eigenvectors of equal eigenvalues. The loss looks healthy, and the next
+update ruins every weight upstream.
+
+To confirm it, count the exact zeros in the argument at the step that the report
+names.
+
+Add an epsilon inside the root, clamp to just inside the domain, or use
+torch.linalg.norm, whose derivative at 0 is defined as 0. Clipping cannot help,
+since a NaN gradient has no norm.
+)"},
+    check};
+
+}  // namespace whynan::rules

@@ -1,0 +1,34 @@
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  if (!op || op->op_class != OpClass::kBatchNorm || op->uses_running_statistics) return {};
+  using Kind = blame::Mechanism::Kind;
+  if (inquiry.mechanism.kind != Kind::kRefused && inquiry.mechanism.kind != Kind::kNoElements)
+    return {};
+  return Finding{
+      .confidence = Confidence::kProven,
+      .message = "BatchNorm has too few values per channel to measure a variance",
+      .where = {place_of(inquiry.trace, *op, "needs at least 2 values per channel")},
+      .fixes = {{"Pass `drop_last=True` to the DataLoader, or use GroupNorm or LayerNorm."}}};
+}
+
+}  // namespace
+
+extern const Rule kDegenerateBatch{
+    {"norm/degenerate-batch", "BatchNorm was given a batch of one value per channel", R"(
+In training mode BatchNorm measures each channel's variance over the batch,
+which takes at least two values. The last batch of an epoch may hold a single
+sample.
+
+To confirm it, print len(dataset) % batch_size.
+
+Drop the last batch, or use a normalisation that does not depend on the batch.
+)"},
+    check};
+
+}  // namespace whynan::rules

@@ -1,0 +1,184 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+// Inputs of this size show that a layer with unit statistics is not normalising anything.
+constexpr double kFarFromUnit = 30;
+// A layer whose statistics fit the data never multiplies it by this much and ends this large.
+constexpr double kStaleGain = 30;
+
+const Value* statistic(const Trace& trace, const Op& op, OperandRole role) {
+  const Operand* operand = op.operand(role);
+  return operand ? &trace.value(*operand) : nullptr;
+}
+
+bool has_initial_statistics(const Trace& trace, const Op& op) {
+  const Value* mean = statistic(trace, op, OperandRole::kRunningMean);
+  const Value* variance = statistic(trace, op, OperandRole::kRunningVariance);
+  return op.uses_running_statistics && mean && variance && mean->peak() == 0 &&
+         variance->stats.min == 1 && variance->stats.max == 1;
+}
+
+std::optional<Finding> check_frozen(const Inquiry& inquiry) {
+  if (!inquiry.origin || (!inquiry.growth && !inquiry.mechanism.comes_from_magnitude())) return {};
+  const Trace& trace = inquiry.trace;
+  std::vector<const Op*> frozen;
+  double peak = 0;
+  for (const Op& op : trace.ops) {
+    if (op.op_class != OpClass::kBatchNorm || !has_initial_statistics(trace, op)) continue;
+    frozen.push_back(&op);
+    peak = std::max(peak, trace.value(op.inputs.front()).peak());
+  }
+  if (peak < kFarFromUnit) return {};
+  const Op& first = *frozen.front();
+  Finding finding{
+      .confidence = Confidence::kLikely,
+      .message = fmt::format(
+          "{} BatchNorm layer{} frozen at mean 0 and variance 1, so nothing is normalised",
+          frozen.size(), frozen.size() == 1 ? " is" : "s are"),
+      .where = {place_of(trace, first,
+                         "in evaluation mode, with statistics that were never measured")},
+      .notes = {{"scale", "the inputs of these layers reach " + number(peak)}},
+      .facts = {{"frozen_layers", static_cast<std::int64_t>(frozen.size())}},
+      .fixes = {{"Put the layers in training mode, or load pretrained statistics before freezing "
+                 "them."}}};
+  if (inquiry.growth) {
+    finding.notes.push_back(
+        {"growth", fmt::format("training blows up from step {}", inquiry.growth->onset)});
+  }
+  if (const Op* op = inquiry.origin_op())
+    relate(finding, place_of(trace, *op, "the first bad value"));
+  return finding;
+}
+
+std::optional<Finding> check_stale(const Inquiry& inquiry) {
+  if (!inquiry.origin || inquiry.growth) return {};
+  const Trace& trace = inquiry.trace;
+  std::vector<OpId> suspects = inquiry.climb().value_or(blame::Climb{}).ops;
+  if (inquiry.origin->op) suspects.push_back(*inquiry.origin->op);
+  for (const OpId id : suspects) {
+    const Op& op = trace.op(id);
+    const Value* variance = statistic(trace, op, OperandRole::kRunningVariance);
+    if (!op.uses_running_statistics || !variance || op.outputs.empty()) continue;
+    const Value& output = trace.value(op.outputs.front());
+    const bool amplifies =
+        blame::gain_of(trace, op) >= kStaleGain / 10 && output.peak() >= kStaleGain;
+    if (!amplifies && !(output.is_bad() && id == inquiry.origin->op)) continue;
+    Finding finding{
+        .confidence = variance->stats.min < 0 ? Confidence::kProven : Confidence::kLikely,
+        .message = "the running statistics of a BatchNorm layer do not fit its input",
+        .where = {place_of(
+            trace, op,
+            fmt::format("running_var is as low as {}; the output reaches {}",
+                        number(variance->stats.min),
+                        output.is_bad() ? badness(output.stats) : number(output.extreme())))},
+        .facts = {{"running_var_min", variance->stats.min}},
+        .fixes = {{"Measure the statistics again on data like this, or raise the layer's `eps`."}}};
+    finding.where.front().tensor = variance->name;
+    if (const Op* origin = inquiry.origin_op())
+      relate(finding, place_of(trace, *origin, "the first bad value"));
+    return finding;
+  }
+  return {};
+}
+
+bool is_running_statistic(const Value& value) {
+  return value.name.ends_with("running_mean") || value.name.ends_with("running_var");
+}
+
+std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
+  const Value* value = inquiry.handed_in();
+  if (!value || !inquiry.origin || !is_running_statistic(*value) || inquiry.origin->path.empty())
+    return {};
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message = fmt::format("`{}` held {} before this step", value->name, badness(value->stats)),
+      .where = {place_of(inquiry.trace, inquiry.trace.op(inquiry.origin->path.front()),
+                         bad_share(value->stats))},
+      .notes = {{"since",
+                 "no watched forward pass wrote it, so it probably came with a checkpoint"}},
+      .fixes = {
+          {"Load an earlier checkpoint, or call `reset_running_stats()` and measure them again."}}};
+  finding.where.front().tensor = value->name;
+  return finding;
+}
+
+std::optional<Finding> check_poisoned(const Inquiry& inquiry) {
+  if (inquiry.sighting.harm != Harm::kNormStatistics) return {};
+  return Finding{
+      .role = Role::kSymptom,
+      .confidence = Confidence::kProven,
+      .message = fmt::format("this step spoiled the running statistics, starting with `{}`",
+                             inquiry.sighting.tensor),
+      .where = {{.phase = Phase::kForward, .tensor = inquiry.sighting.tensor}},
+      .notes = {{"path",
+                 "the forward pass writes them, so skipping the update would not have saved "
+                 "them; every later evaluation would be wrong"}}};
+}
+
+}  // namespace
+
+extern const Rule kFrozenStatistics{
+    {"norm/frozen-statistics", "BatchNorm is frozen at its initial statistics", R"(
+Freezing BatchNorm is meant for pretrained weights. On a fresh network the
+frozen mean is 0 and the variance 1, so the layers pass everything through,
+activations grow with depth, and a learning rate that suits a normalised network
+blows this one up.
+
+To confirm it, print running_mean and running_var of any layer, and its
+`training` flag.
+
+Call model.train() on those layers, or check that the pretrained weights really
+were loaded.
+)"},
+    check_frozen};
+
+extern const Rule kStaleStatistics{
+    {"norm/stale-statistics", "running statistics do not fit the data that they normalise", R"(
+In evaluation mode BatchNorm divides by the variance that it saw in training. A
+channel that was constant there has a variance near 0, so any other value is
+multiplied by up to 1 / sqrt(eps), and a later op overflows. Training looks
+fine, as it uses each batch's own statistics.
+
+To confirm it, print the smallest running_var, or evaluate once in training
+mode.
+
+Measure the statistics again on representative data, drop constant features, or
+raise eps.
+)"},
+    check_stale};
+
+extern const Rule kNonFiniteStatistics{
+    {"norm/non-finite-statistics", "running statistics were NaN or infinite from the start", R"(
+Training mode ignores the running statistics, so a checkpoint in which they are
+NaN trains well and fails at the first evaluation. An average with a NaN stays
+NaN, so they never recover.
+
+To confirm it, test the checkpoint's running_mean and running_var entries with
+torch.isfinite.
+
+Load an earlier checkpoint, or reset the statistics and run a few hundred
+batches in training mode.
+)"},
+    check_non_finite};
+
+extern const Rule kPoisonedStatistics{
+    {"norm/poisoned-statistics", "a bad forward pass wrote NaN into running statistics", R"(
+BatchNorm updates its running statistics in the forward pass. A loop that skips
+the update when the loss is bad, as GradScaler does, has already lost them:
+training goes on looking healthy, and every evaluation is NaN.
+
+This is a consequence. The finding before it names where the bad value came
+from.
+
+Mend that cause, or check the batch before the forward pass and not after it.
+)"},
+    check_poisoned};
+
+}  // namespace whynan::rules

@@ -1,0 +1,73 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "numeric/dtype.h"
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+const char* remedy(const Op& op, DType dtype) {
+  if (op.op_class == OpClass::kExp) {
+    return "Use a stable form (`softmax`, `logsumexp`, `softplus`, `sigmoid`), or bound the "
+           "exponent.";
+  }
+  if (dtype == DType::kF16) {
+    return "Run this part in float32 or bfloat16, or scale its input down first.";
+  }
+  return "Scale the values down, or work with their logarithms.";
+}
+
+std::optional<Finding> check(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  const blame::Mechanism& mechanism = inquiry.mechanism;
+  if (!op || mechanism.kind != blame::Mechanism::Kind::kOverflow) return {};
+  const Trace& trace = inquiry.trace;
+  const Value& result =
+      trace.value(op->outputs.empty() ? op->inputs.front().value : op->outputs[0]);
+  const double limit = largest_finite(result.dtype);
+  const bool needs_more = op->exact_peak && *op->exact_peak > limit;
+  const std::string note =
+      needs_more && std::isfinite(*op->exact_peak) && op->op_class != OpClass::kExp
+          ? "the result reaches " + number(*op->exact_peak)
+          : "its input reaches " + number(mechanism.element);
+  Finding finding{
+      .confidence = op->exact_peak || op->witness ? Confidence::kProven : Confidence::kLikely,
+      .message = fmt::format("{} overflowed {}, which ends at {}", title(trace, *op),
+                             name_of(result.dtype), number(limit)),
+      .where = {place_of(trace, *op, note)},
+      .facts = {{"dtype", std::string(name_of(result.dtype))}, {"input", mechanism.element}},
+      .fixes = {{remedy(*op, result.dtype)}}};
+  if (op->exact_peak) finding.facts.emplace_back("exact_peak", *op->exact_peak);
+  const auto climb = inquiry.climb();
+  if (climb && climb->steepest && climb->steepest_gain >= 10) {
+    relate(finding,
+           place_of(trace, trace.op(*climb->steepest),
+                    fmt::format("values grow most here, {:.3g}-fold", climb->steepest_gain)));
+  }
+  if (inquiry.wider_type_cures) {
+    finding.notes.push_back({"check", "the same step is finite when computed in float32"});
+  }
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kTooLarge{
+    {"overflow/too-large", "a result is too large for its type, though the weights are healthy", R"(
+float16 ends at 65504, which a dot product or a sum easily passes; models
+trained in bfloat16 often do. exp overflows float32 from 88.7 and float16 from
+11.1. The infinity turns into NaN at the next subtraction, normalisation or
+product with 0.
+
+To confirm it, run the step in a wider type and print the largest output of the
+op.
+
+Run that part in float32 or bfloat16, divide before summing, or use the stable
+form of the formula. A lower learning rate does not help.
+)"},
+    check};
+
+}  // namespace whynan::rules

@@ -1,0 +1,120 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "numeric/dtype.h"
+#include "rules/rule.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+// No initialisation and no healthy training gives a weight of this size.
+constexpr double kAbsurdWeight = 1e8;
+
+Place first_use(const Inquiry& inquiry, const std::vector<OpId>& path, const Value& value,
+                const std::string& note) {
+  Place place = path.empty() ? place_at(inquiry.sighting.source, note)
+                             : place_of(inquiry.trace, inquiry.trace.op(path.front()), note);
+  place.tensor = value.name;
+  return place;
+}
+
+bool is_weight(const Value& value) {
+  return value.provenance == Provenance::kParameter || value.provenance == Provenance::kBuffer;
+}
+
+std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
+  const Value* value = inquiry.handed_in();
+  if (!value || !inquiry.origin || !is_weight(*value)) return {};
+  const bool is_first_step = inquiry.sighting.step == 0;
+  return Finding{
+      .confidence = is_first_step ? Confidence::kProven : Confidence::kLikely,
+      .message = fmt::format(
+          "`{}` held {} before {}", value->name, badness(value->stats),
+          is_first_step ? "training began" : "this step, and no watched update put it there"),
+      .where = {first_use(inquiry, inquiry.origin->path, *value,
+                          "first used here; " + bad_share(value->stats))},
+      .fixes = {{is_first_step ? "Initialise it: `torch.empty` and `to_empty` do not. If it was "
+                                 "loaded, check the checkpoint."
+                               : "Check whatever else writes it: its initialisation, a checkpoint, "
+                                 "an average of weights."}}};
+}
+
+std::optional<Finding> check_absurd(const Inquiry& inquiry) {
+  const auto climb = inquiry.climb();
+  const Op* op = inquiry.origin_op();
+  if (!climb || !op || inquiry.growth) return {};
+  const Value& value = inquiry.trace.value(climb->foot);
+  if (!is_weight(value) || value.peak() < std::min(kAbsurdWeight, largest_finite(value.dtype) / 4))
+    return {};
+  Finding finding{.confidence = Confidence::kLikely,
+                  .message = fmt::format("`{}` holds {}, and training did not put it there",
+                                         value.name, number(value.extreme())),
+                  .where = {first_use(inquiry, climb->ops, value, "first used here")},
+                  .facts = {{"peak", value.peak()}},
+                  .fixes = {{"Initialise it: `torch.empty` and `to_empty` do not. If it was "
+                             "loaded, check the checkpoint."}}};
+  relate(finding, place_of(inquiry.trace, *op, "the first bad value"));
+  return finding;
+}
+
+std::optional<Finding> check_optimizer(const Inquiry& inquiry) {
+  const Value* value = inquiry.handed_in();
+  if (!value || value->provenance != Provenance::kOptimizerState) return {};
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message = fmt::format("{}'s state `{}` held {} before its first update",
+                             inquiry.sighting.optimizer, value->name, badness(value->stats)),
+      .where = {place_at(inquiry.sighting.source, bad_share(value->stats))},
+      .fixes = {
+          {"Resume from an earlier checkpoint, or from these weights with a fresh optimizer."}}};
+  finding.where.front().phase = Phase::kUpdate;
+  finding.where.front().tensor = value->name;
+  finding.where.push_back({.tensor = inquiry.sighting.tensor, .note = "the weight that it spoils"});
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kNonFiniteWeights{
+    {"weights/non-finite", "a parameter or buffer was NaN or infinite before any update", R"(
+torch.empty, torch.Tensor(n) and Module.to_empty give uninitialised memory,
+which may hold anything and differs from run to run. A checkpoint may have been
+saved after a failure, or cast to float16 with values beyond 65504.
+
+To confirm it, test the tensor with torch.isfinite just after building or
+loading the model.
+
+Initialise every parameter, those of the top module too, or load an earlier
+checkpoint.
+)"},
+    check_non_finite};
+
+extern const Rule kAbsurdWeights{
+    {"weights/absurd", "a parameter is finite but enormous, and was so from the start", R"(
+Uninitialised memory often holds finite numbers such as 1e30, and a checkpoint
+from a run that was already diverging does too. The first op that uses them
+overflows.
+
+To confirm it, print the tensor's largest magnitude just after building or
+loading the model.
+
+Initialise it, or load an earlier checkpoint.
+)"},
+    check_absurd};
+
+extern const Rule kNonFiniteOptimizer{
+    {"weights/optimizer-state", "the optimizer was resumed with NaN in its state", R"(
+A checkpoint can hold finite weights beside a NaN momentum or second moment. The
+first loss and gradients are then fine, and the first update ruins the weights.
+
+To confirm it, test every tensor in optimizer.state_dict()["state"] with
+torch.isfinite.
+
+Resume from an earlier checkpoint, or keep the weights and start a fresh
+optimizer.
+)"},
+    check_optimizer};
+
+}  // namespace whynan::rules
