@@ -29,9 +29,9 @@ bool makes_its_own_badness(const Trace& trace, const Op& op, bool is_nan) {
     const Value& value = trace.value(input);
     if (op.witness && input.witness) return std::isfinite(*input.witness);
     // An additive mask cannot spoil a product that it is fused with.
-    if (op.op_class == OpClass::kContract && value.stats.zeros > 0 && value.peak() == 0) {
-      return !value.has_nan();
-    }
+    const Stats& stats = value.stats;
+    const bool is_additive_mask = stats.zeros > 0 && stats.zeros + stats.neg_inf == stats.count;
+    if (is_nan && op.op_class == OpClass::kContract && is_additive_mask) return true;
     return is_nan ? !value.is_bad() : !value.has_infinity();
   };
   return std::ranges::all_of(op.inputs, is_good);

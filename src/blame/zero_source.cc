@@ -15,6 +15,8 @@ using Step = std::variant<ZeroSource, ValueId>;
 
 // The largest constant that can still be a guard against zero.
 constexpr double kLargestEpsilon = 1e-3;
+// Within this factor of a type's smallest number, any weight below 1 may round a value to 0.
+constexpr double kFewDigitsLeft = 256;
 
 std::optional<double> constant_of(const Trace& trace, const Operand& operand) {
   const Value& value = trace.value(before_moves(trace, operand.value));
@@ -114,6 +116,16 @@ Step step_back(const Trace& trace, ValueId id) {
     case OpClass::kProduct:
     case OpClass::kLength:
       return earlier_or(is_float(value.dtype) ? Reason::kUnderflowed : Reason::kUnknown);
+    case OpClass::kContract:
+      // Zeros among its inputs say nothing about a sum of products, unless there is nothing else.
+      for (const Operand& input : op->inputs) {
+        const Value& factor = trace.value(input);
+        if (factor.stats.zeros == factor.stats.count && factor.producer) return input.value;
+        if (factor.peak() > 0 && factor.peak() < smallest_positive(value.dtype) * kFewDigitsLeft) {
+          return because(Reason::kUnderflowed);
+        }
+      }
+      return because(Reason::kUnknown);
     case OpClass::kMove:
     case OpClass::kSelect:
     case OpClass::kLookup:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <utility>
 
 #include "blame/ancestry.h"
 #include "investigate/samples.h"
@@ -130,6 +132,30 @@ void reload_suspect_batch(Bench& bench, rules::Inquiry& inquiry) {
     inquiry.samples = blame::Rows{suspect->batch, {*first.origin->row}, true};
   }
   inquiry.reloading = std::move(first);
+}
+
+void look_for_long_samples(Bench& bench, rules::Inquiry& inquiry) {
+  const Trace& trace = inquiry.trace;
+  const Op* op = inquiry.origin_op();
+  if (!op || !op->violation || !inquiry.origin || inquiry.samples) return;
+  const ValueId ids = blame::before_moves(trace, inquiry.origin->value);
+  const Op* maker = trace.producer_of(ids);
+  if (!maker || maker->op_class != OpClass::kRange || trace.batches.size() != 1) return;
+  if (!trace.batch(0).reloadable) return;
+
+  // The longest sample sets the length, give or take a start token or a shift by one.
+  const double length = trace.value(ids).stats.max + 1;
+  const Trace reload = bench.run({.action = Experiment::Action::kReload, .batch = 0});
+  std::set<int> rows;
+  for (const Value& value : reload.values) {
+    const auto is_that_long = [&](std::int64_t size) {
+      return std::abs(static_cast<double>(size) - length) <= 1 &&
+             static_cast<double>(size) > op->violation->high + 1;
+    };
+    if (value.row && std::ranges::any_of(value.shape, is_that_long)) rows.insert(*value.row);
+  }
+  const bool tells_them_apart = std::cmp_less(rows.size(), std::max(trace.batch(0).size, 2));
+  if (!rows.empty() && tells_them_apart) inquiry.samples = {0, {rows.begin(), rows.end()}};
 }
 
 }  // namespace whynan

@@ -40,8 +40,10 @@ void choose_origin(Bench& bench, const std::vector<Origin>& origins, rules::Inqu
     // One line in a loop, or one overflow after another, is still one cause.
     inquiry.has_rival_origins =
         !inquiry.growth && std::any_of(origins.begin(), masks, [&](const Origin& other) {
-          return other.op && origins.front().op &&
-                 inquiry.trace.op(*other.op).source != inquiry.trace.op(*origins.front().op).source;
+          if (!other.op || !origins.front().op) return false;
+          const Source& first = inquiry.trace.op(*origins.front().op).source;
+          const Source& rival = inquiry.trace.op(*other.op).source;
+          return rival.file != first.file || rival.line != first.line;
         });
     return;
   }
@@ -85,6 +87,7 @@ void follow_up(Bench& bench, const History& history, rules::Inquiry& inquiry) {
   }
   look_for_absurd_data(bench, history, inquiry);
   reload_suspect_batch(bench, inquiry);
+  look_for_long_samples(bench, inquiry);
 }
 
 // A repeat that shows no failure leaves these three without anything to explain.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "rules/wording.h"
 
@@ -26,7 +27,8 @@ std::string describe_path(const Inquiry& inquiry, const blame::Origin& origin) {
   if (origin.op && value.is_bad()) {
     path = fmt::format("{} gives {}, ", title(trace, trace.op(*origin.op)), badness(value.stats));
   } else if (value.is_bad()) {
-    path = fmt::format("the step takes in {}, ", badness(value.stats));
+    path = fmt::format("{} {}, ", origin.is_mask ? "a mask holds" : "the step takes in",
+                       badness(value.stats));
   }
   if (origin.turn) path += describe_turn(trace, trace.op(*origin.turn)) + ", ";
   return path + describe_harm(inquiry);
@@ -73,7 +75,8 @@ void add_samples(const Batch& batch, const std::vector<int>& rows, Finding& find
     finding.facts.emplace_back("row", std::int64_t{rows.front()});
     return;
   }
-  for (std::size_t i = 0; i < std::min(rows.size(), kPlaces); ++i) {
+  const bool is_whole_batch = rows.size() > 4 && std::cmp_equal(rows.size(), batch.size);
+  for (std::size_t i = 0; i < std::min(rows.size(), is_whole_batch ? 1 : kPlaces); ++i) {
     const SampleId sample = batch.samples.at(static_cast<std::size_t>(rows[i]));
     if (i == 0) {
       finding.where.front().sample = sample;
@@ -92,10 +95,11 @@ void add_context(const Inquiry& inquiry, Finding& finding) {
     const Batch& batch = inquiry.trace.batch(inquiry.samples->batch);
     add_samples(batch, inquiry.samples->rows, finding);
     if (batch.size > 1) {
-      const char* proof = inquiry.samples->is_certain ? "only" : "it seems to be only";
+      const std::vector<int>& rows = inquiry.samples->rows;
       finding.notes.push_back(
-          {"sample", fmt::format("{} {} fails, in a batch of {}", proof,
-                                 name_samples(batch, inquiry.samples->rows), batch.size)});
+          {"sample", fmt::format("in a batch of {}, {}only {} {}", batch.size,
+                                 inquiry.samples->is_certain ? "" : "probably ",
+                                 name_samples(batch, rows), rows.size() > 1 ? "fail" : "fails")});
     }
   }
   Place& main = finding.where.front();

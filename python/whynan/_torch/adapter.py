@@ -14,6 +14,7 @@ from whynan._torch import private
 from whynan._torch.incident import Incident, sighting_of
 from whynan._torch.intercept import Interceptor
 from whynan._torch.subject import Subject
+from whynan._torch.training import Training
 from whynan._torch.watch import Watch
 
 
@@ -28,7 +29,8 @@ class TorchAdapter:
         self._has_stopped = False
         self._has_ended = False
         self._fault = ""
-        self._watch = Watch(self._investigate, self._publish)
+        self._training = Training(self._investigate, self._publish)
+        self._watch = Watch(self._training)
         self._interceptor = Interceptor(self._watch, self._on_fault)
         try:
             self._interceptor.install()
@@ -49,15 +51,15 @@ class TorchAdapter:
         return self._report()
 
     def _investigate(self, incident: Incident) -> None:
-        watch = self._watch
-        names = watch.weights.names()
-        optimizer = watch.optimizer() or next(iter(watch.weights.optimizers), None)
+        training = self._training
+        names = training.weights.names()
+        optimizer = training.last_optimizer() or next(iter(training.weights.optimizers), None)
         sighting = sighting_of(incident, names, optimizer)
-        sighting.gradients_never_cleared = sighting.step > 1 and not watch.are_gradients_cleared
+        sighting.gradients_never_cleared = sighting.step > 1 and not training.are_gradients_cleared
         with warnings.catch_warnings(), private.eagerly():
             warnings.simplefilter("ignore")
             found = _core.investigate(
-                Subject(incident, watch, names).run, sighting, watch.weights.history
+                Subject(incident, training, names).run, sighting, training.weights.history
             )
         self._findings = _core.merge_parts([self._findings, found])
         if found.verdict != "failing":
@@ -87,17 +89,17 @@ class TorchAdapter:
         self._host.publish(self._report())
 
     def _report(self) -> _core.Report:
-        watch = self._watch
+        training = self._training
         report = _core.merge_parts([self._findings])
-        report.steps = watch.progress.steps_checked
-        report.evaluation_batches = watch.progress.evaluation_batches
-        for name in sorted(watch.compiled):
+        report.steps = training.progress.steps_checked
+        report.evaluation_batches = training.progress.evaluation_batches
+        for name in sorted(training.compiled):
             why = "it is compiled, so only its results were checked; a repeat runs it uncompiled"
             report.skip(f"the inside of `{name}`", why, unchecked=False)
-        if watch.has_unseen_backward:
+        if training.has_unseen_backward:
             why = "they ran inside a module, a compiled function or another thread"
             report.skip("the losses and backward passes", why, unchecked=True)
         if self._fault:
             why = f"whynan had a fault of its own: {self._fault}"
-            report.skip(f"the training from step {watch.step} on", why, unchecked=True)
+            report.skip(f"the training from step {training.step} on", why, unchecked=True)
         return report

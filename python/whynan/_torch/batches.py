@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from whynan._torch import tensors
 from whynan._torch.loading import Field, Load, Loads
 from whynan._torch.recording import Recording
 from whynan._torch.sources import users_variables
-from whynan._torch.tape import Entry, outside_tensor
+from whynan._torch.tape import Entry, Made, outside_tensor
 from whynan._torch.trees import leaves
 
 _LARGEST_SEARCHED = 1 << 27
@@ -24,7 +24,6 @@ class Batch:
     size: int
     samples: list[int]
     load: Load | None = None
-    fields: list[torch.Tensor] = field(default_factory=list)  # Kept for a comparison.
 
     def describe(self) -> _core.Batch:
         described = _core.Batch(size=self.size, samples=self.samples)
@@ -53,6 +52,15 @@ class Batches:
         )
         self._searched: dict[object, list[int]] = {}
         self._unindexed: int | None = None
+        self._by_rows: dict[tuple[int, ...], int] = {}
+        # A part of a permutation names the samples of a batch, but is not one.
+        self._index_makers = {
+            frozen.entry.serial
+            for entry in recording.entries
+            if entry.kind.name in ("__getitem__", "index_select")
+            for frozen in entry.inputs[1:]
+            if isinstance(frozen, Made)
+        }
 
     def of_loaded(self, tensor: torch.Tensor) -> Membership | None:
         if id(tensor) not in self._loaded:
@@ -79,18 +87,18 @@ class Batches:
     ) -> Membership | None:
         """For output `index` of a call that may take some rows from a stored tensor."""
         source = args[0] if args else None
-        if (
-            self._has_loader
-            or not isinstance(source, torch.Tensor)
-            or 0 in (source.dim(), output.dim())
-        ):
+        if self._has_loader or not isinstance(source, torch.Tensor) or source.dim() == 0:
             return None
-        if output.dim() != source.dim() or not 0 < 2 * len(output) <= len(source):
+        if entry.serial in self._index_makers:
             return None
         rows = _rows_selected(entry.kind.name, args, entry.kwargs, index)
-        if rows is None or len(rows) != len(output):
+        if rows is None or not 0 < 2 * rows.numel() <= len(source):
             return None
-        return self._batch_with(rows), Field("", axis=0)
+        if rows.dim() == 0 and id(source) in self._lasting:
+            return self._batch_of([int(rows)], source, None), Field("", row=0)
+        if rows.dim() != 1 or output.dim() == 0 or len(rows) != len(output):
+            return None
+        return self._batch_of(rows.tolist(), source, output), Field("", axis=0)
 
     def of_other(self, tensor: torch.Tensor, key: object) -> Membership | None:
         """For data that reaches the model from no known batch. `key` names it in every repeat."""
@@ -109,12 +117,15 @@ class Batches:
             batch.samples = batch.samples or self._searched[key]
         return position, Field("", axis=0)
 
-    def _batch_with(self, samples: list[int]) -> int:
-        for position, batch in enumerate(self.found):
-            if batch.samples == samples:
-                return position
-        self.found.append(Batch(len(samples), samples))
-        return len(self.found) - 1
+    def _batch_of(self, rows: list[int], source: torch.Tensor, batch: torch.Tensor | None) -> int:
+        key = tuple(rows)
+        if key not in self._by_rows:
+            self._by_rows[key] = len(self.found)
+            # A run of rows may be cut from a shuffled copy, whose positions would tell nothing.
+            is_run = batch is not None and rows == list(range(rows[0], rows[0] + len(rows)))
+            stored = _find_rows(batch, len(source)) if batch is not None and is_run else []
+            self.found.append(Batch(len(rows), stored or rows))
+        return self._by_rows[key]
 
     def _samples_of(self, tensor: torch.Tensor) -> list[int]:
         if self._latest is not None and self._latest.size == len(tensor):
@@ -124,23 +135,23 @@ class Batches:
         return found or (list(range(len(tensor))) if is_whole_dataset else [])
 
 
-def _rows_selected(name: str, args: Any, kwargs: Any, output: int) -> list[int] | None:
+def _rows_selected(name: str, args: Any, kwargs: Any, output: int) -> torch.Tensor | None:
     numbers = torch.arange(len(args[0]))
     if name == "__getitem__":
         index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
         if isinstance(index, torch.Tensor):
             index = index.cpu()
-        rows = numbers[index]
+        rows: torch.Tensor = numbers[index]
     elif name == "index_select" and len(args) == 3 and args[1] == 0:
         rows = args[2]
     elif name in ("split", "chunk") and len(args) == 2 and not kwargs.get("dim"):
         rows = getattr(numbers, name)(args[1])[output]
     else:
         return None
-    return rows.tolist() if rows.dim() == 1 else None
+    return rows
 
 
-def _find_rows(batch: torch.Tensor) -> list[int]:
+def _find_rows(batch: torch.Tensor, length: int | None = None) -> list[int]:
     """Where the rows of `batch` stand in one of the script's own arrays, if each stands once."""
     numpy = sys.modules.get("numpy")
     kinds = (torch.Tensor,) if numpy is None else (torch.Tensor, numpy.ndarray)
@@ -148,7 +159,12 @@ def _find_rows(batch: torch.Tensor) -> list[int]:
     for _, variable in users_variables():
         for path, array in leaves(variable, kinds):
             is_candidate = array.shape[1:] == batch.shape[1:] and array.ndim == batch.dim()
-            if len(path) > 1 or not is_candidate or len(array) <= len(batch):
+            if (
+                len(path) > 1
+                or not is_candidate
+                or len(array) <= len(batch)
+                or length not in (None, len(array))
+            ):
                 continue
             try:
                 if len(array) * wanted.shape[1] <= _LARGEST_SEARCHED:

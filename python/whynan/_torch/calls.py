@@ -117,6 +117,8 @@ class Kind:
         self.is_test = name in _TESTS
         self.cleans = self.is_test or name in _CLEANERS
         self.is_backward = name == "backward"
+        self.differentiates = name == "grad"
+        self.adds_hook = name == "register_hook"
         self.gets_gradient = name == "grad="
         self.is_alias = name in _ALIASES
         self.may_be_view = name in _VIEWS

@@ -27,7 +27,7 @@ class Update:
 class Incident:
     harm: _core.Harm
     subject: Recording | Update | Load  # What can be run again.
-    site: Site
+    site: Site | None
     step: int
     epoch: int | None
     tensor: torch.Tensor | str = ""

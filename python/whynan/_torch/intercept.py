@@ -20,6 +20,7 @@ from torch.utils.data import get_worker_info
 from whynan._torch import loading, private
 from whynan._torch.calls import KINDS, OPAQUE, Kind, classify
 from whynan._torch.sources import site_from
+from whynan._torch.tracebacks import hide_own_frames
 from whynan._torch.watch import Watch
 
 Function = Callable[..., Any]
@@ -101,17 +102,19 @@ class Interceptor:
         """Call `function`. `subject` is what a repeat is to call in its place."""
         if private.current_transform() is not None or private.is_jit_tracing():
             return function(*args, **kwargs)
-        watch = self._watch
+        watch, entry = self._watch, None
         self.depth += 1
         try:
+            site = site_from(sys._getframe(2))
             try:
-                entry = watch.before_call(kind, subject, args, kwargs, site_from(sys._getframe(2)))
+                entry = watch.before_call(kind, subject, args, kwargs, site)
             except Exception as fault:
                 self._on_fault(fault)
             try:
-                result = function(*args, **kwargs)
+                result = site.call(function, args, kwargs) if site else function(*args, **kwargs)
             except Exception as error:
-                if self._is_on and entry is not None:
+                hide_own_frames()
+                if entry is not None:
                     self._tell(watch.call_failed, entry, error)
                 raise
             if self._is_on:
@@ -221,7 +224,9 @@ class Interceptor:
             compiled = original(model, **options)
             if isinstance(compiled, torch.nn.Module):
                 return compiled
-            self._tell(self._watch.note_compiled, getattr(model, "__qualname__", "a function"))
+            self._tell(
+                self._watch.training.compiled.add, getattr(model, "__qualname__", "a function")
+            )
             return wraps(compiled)(self._call_opaque(compiled))
 
         return compile_
@@ -229,7 +234,7 @@ class Interceptor:
     def _make_optimizer(self, original: Function) -> Function:
         def initialise(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
             self._call_unwatched(original)(optimizer, *args, **kwargs)
-            self._tell(self._watch.weights.add_optimizer, optimizer)
+            self._tell(self._watch.training.weights.add_optimizer, optimizer)
 
         return initialise
 
@@ -238,7 +243,7 @@ class Interceptor:
             return None
         if self._update is not None:
             self._leave_failed_update()
-        if self._update is not None or self._watch.is_investigating:
+        if self._update is not None or self._watch.training.is_investigating:
             return None
         is_outermost = not self.depth
         self._update = (optimizer, sys._getframe(1), self._enter())
@@ -293,7 +298,7 @@ class Interceptor:
         def scale(scaler: Any, /, outputs: Any) -> Any:
             scaled = original(scaler, outputs)
             if not _is_compiling() and scaled is not outputs and self._is_outermost():
-                self._call_unwatched(self._tell)(self._watch.note_scaling, scaler, outputs)
+                self._call_unwatched(self._tell)(self._watch.gradients.on_scaling, scaler, outputs)
             return scaled
 
         return scale
@@ -308,8 +313,11 @@ class Interceptor:
                 self._fetch = None
                 try:
                     batch = original(iterator)
+                except StopIteration:
+                    raise
                 except Exception as error:
-                    if self._fetch is not None and not isinstance(error, StopIteration):
+                    hide_own_frames()
+                    if self._fetch is not None:
                         self._tell(self._watch.loading_failed, iterator, self._fetch, error)
                     raise
                 self._tell(self._watch.after_batch, iterator, self._fetch, batch)

@@ -76,7 +76,7 @@ class Layout:
         return snapshot
 
     def learn_generators(self, trial: randomness.Saved) -> None:
-        """NumPy's state is slow to copy, so it is saved only for modules that are seen to use it."""
+        """NumPy's state is slow to copy, so it is saved only for a module seen to use it."""
         for generator, state in trial:
             is_known = any(generator is known for known in self.other_generators)
             if not is_known and not _is_same_state(state, randomness.state_of(generator)):

@@ -12,7 +12,7 @@ _MEMBERS = {
         squeeze t transpose unbind unfold unsqueeze unsafe_view unsafe_split view view_as_real
         view_as_complex diagonal im2col pixel_shuffle reflection_pad1d reflection_pad2d
         replication_pad1d replication_pad2d""",
-    OpClass.CAST: "to",
+    OpClass.CAST: "cast",
     OpClass.SELECT: """where masked_fill masked_select masked_scatter index index_put index_fill
         index_copy index_put_impl gather scatter nan_to_num tril triu constant_pad_nd topk sort
         take select_backward slice_backward native_dropout""",
@@ -39,7 +39,8 @@ _MEMBERS = {
     OpClass.SPREAD: "var std var_mean std_mean",
     OpClass.EXTREME: "max min amax amin aminmax argmax argmin median",
     OpClass.PRODUCT: "prod cumprod",
-    OpClass.LENGTH: "vector_norm norm cdist euclidean_dist pdist dist atan2 hypot angle weight_norm",
+    OpClass.LENGTH: """vector_norm norm cdist euclidean_dist pdist dist atan2 hypot angle
+        weight_norm""",
     OpClass.CONTRACT: """mm bmm mv dot addmm addmv baddbmm addbmm convolution attention trilinear
         native_multi_head_attention transformer_encoder_layer_fwd mkldnn_rnn_layer""",
     OpClass.FACTORISE: """cholesky inv solve det slogdet eigh eig svd qr lu_factor pinv
@@ -58,7 +59,7 @@ _SPELLINGS = [
     (re.compile(pattern), name)
     for pattern, name in [
         (r"^_+|_+$", ""),
-        (r"^to_copy$", "to"),
+        (r"^to_copy$", "cast"),
         (
             r"^(native|cudnn|miopen)_batch_norm(?!_backward).*|^batch_norm_(with|no)_update",
             "batch_norm",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 
 class Progress:
     def __init__(self) -> None:
@@ -10,7 +12,7 @@ class Progress:
         self.has_updated = False
         self._rounds = 0
         self._stepped: set[int] = set()
-        self._expected: set[int] | None = None
+        self._expected: set[int] = set()
         self._trained_passes: dict[int, int] = {}
         self._dataset: int | None = None
         self._is_pass_trained = False
@@ -29,13 +31,13 @@ class Progress:
             return self._trained_passes.get(self._dataset, 0)
         return self._epoch
 
-    def count_update(self, updater: int, known: set[int]) -> None:
+    def count_update(self, updater: int, optimizers: Iterable[object]) -> None:
         """Several optimizers make one step, once all that took part in the last step have run."""
         self.has_updated = True
         if updater in self._stepped:
             self._close_round()
         self._stepped.add(updater)
-        if self._stepped >= (known if self._expected is None else self._expected):
+        if self._stepped >= (self._expected or set(map(id, optimizers))):
             self._close_round()
 
     def count_batch(self, dataset: int, *, is_first: bool) -> None:

@@ -27,7 +27,7 @@ def other_global_generators() -> list[Any]:
 
 
 def generators_in(owners: Sequence[object]) -> list[Any]:
-    """Those that `owners` hold or that their code's globals do, in the same order in any process."""
+    """Those that `owners` or their code's globals hold, in the same order in any process."""
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random is not None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from whynan._core import Phase
 from whynan._torch import tensors
 from whynan._torch.tape import Carried, Entry, Frozen, Made, Tape, outside_tensor
 
@@ -72,6 +73,25 @@ def maker_of(frozen: Frozen, consumer: Entry | None = None) -> Entry | None:
     passes_gradient = frozen.tensor.requires_grad and not (consumer and consumer.kind.is_alias)
     is_wanted = passes_gradient or not frozen.from_model or tensors.is_bad(frozen.tensor)
     return entry if is_wanted else None
+
+
+def phases_of(recording: Recording) -> dict[int, Phase]:
+    """By serial. What leads to no further call of a model is taken to compute the loss."""
+    models = [e.serial for e in recording.entries if e.snapshot and e.model_call == e.serial]
+    before_model = set(models)
+    phases = {}
+    for entry in reversed(recording.entries):
+        if entry.serial in before_model:
+            before_model.update(i.entry.serial for i in entry.inputs if isinstance(i, Made))
+        if entry.kind.is_backward:
+            phases[entry.serial] = Phase.BACKWARD
+        elif outside_tensor(entry.written) is not None and entry.original is None:
+            phases[entry.serial] = Phase.UPDATE
+        elif models and entry.serial > models[0] and entry.serial not in before_model:
+            phases[entry.serial] = Phase.LOSS
+        else:
+            phases[entry.serial] = Phase.FORWARD if entry.model_call else Phase.DATA
+    return phases
 
 
 class _Needs:

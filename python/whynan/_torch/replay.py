@@ -11,11 +11,11 @@ import torch
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._core import Phase, Provenance
+from whynan._core import Provenance
 from whynan._torch import private, randomness, tensors
 from whynan._torch.batches import Batches, Membership
 from whynan._torch.modules import unwrapped
-from whynan._torch.recording import Aim, Recording, maker_of
+from whynan._torch.recording import Aim, Recording, maker_of, phases_of
 from whynan._torch.sources import source_of
 from whynan._torch.tape import FROZEN, Carried, Entry, Frozen, Gradient, Made, outside_tensor
 from whynan._torch.tracer import CannotRepeatError, Tracer
@@ -66,6 +66,7 @@ class Replay:
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._from_batch: set[object] = set()  # Serials of entries, and keys of single tensors.
         self._gaps: list[str] = []
+        self._phases = phases_of(recording)
         self._repeatable = recording.repeatable
         self._targets: list[torch.Tensor] = []
         self._optimized = {id(w) for each in weights.optimizers for w in parameters_of(each)}
@@ -105,7 +106,7 @@ class Replay:
         args = [map_leaves(thaw, FROZEN, item) for item in entry.args]
         kwargs = {name: map_leaves(thaw, FROZEN, item) for name, item in entry.kwargs.items()}
         is_last = entry is self._recording.entries[-1]
-        self._tracer.site, self._tracer.phase = entry.site, self._phase_of(entry)
+        self._tracer.site, self._tracer.phase = entry.site, self._phases[entry.serial]
         may_fail = self._recording.aim is Aim.ERROR and is_last
         call = self._tracer.call_to_fail if may_fail else self._tracer.call
         function = entry.function
@@ -128,28 +129,12 @@ class Replay:
         if result is None and entry.written is not None:
             result = args[0]
         outputs = self._results[entry.serial] = tensors_in(result)
-        if not entry.model_call and entry.serial not in self._from_batch:
+        if not entry.model_call and not self._is_from_batch(entry.inputs[:1]):
             for index, output in enumerate(outputs):
                 membership = self._batches.of_selection(entry, args, index, output)
                 if membership is not None:
                     outputs[index] = self._as_field(output, membership)
                     self._from_batch.add(entry.serial)
-
-    def _phase_of(self, entry: Entry) -> Phase:
-        if entry.kind.is_backward:
-            return Phase.BACKWARD
-        if (
-            entry.written is not None
-            and not isinstance(entry.written, Made)
-            and entry.original is None
-        ):
-            return Phase.UPDATE
-        calls = [
-            e.serial for e in self._recording.entries if e.snapshot and e.serial == e.model_call
-        ]
-        if calls and entry.serial > calls[-1]:
-            return Phase.LOSS
-        return Phase.FORWARD if entry.model_call else Phase.DATA
 
     def _thaw(self, consumer: Entry | None, frozen: Frozen) -> torch.Tensor:
         key: object
@@ -173,6 +158,9 @@ class Replay:
         elif is_data and consumer.model_call and tensor.grad_fn is None:
             tensor = self._as_other_data(frozen, key, tensor)
         return tensor
+
+    def _is_from_batch(self, inputs: list[Frozen]) -> bool:
+        return any(isinstance(i, Made) and i.entry.serial in self._from_batch for i in inputs)
 
     def _output_of(self, entry: Entry, index: int) -> torch.Tensor:
         outputs = self._results[entry.serial]
@@ -281,7 +269,7 @@ class Replay:
         gradients = [leaf.grad for leaf in leaves]
         scale = self._experiment.gradient_scale
         for loss in losses if scale != 1 else ():
-            loss.register_hook(lambda gradient: gradient * scale)  # type: ignore[no-untyped-call]
+            loss.register_hook(lambda gradient: gradient * scale)
         try:
             for leaf in leaves:
                 leaf.grad = None

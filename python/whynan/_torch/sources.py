@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import islice
-from types import CodeType, FrameType
-from typing import Optional
+from types import FrameType, FunctionType
+from typing import Any, Callable
 
 import torch
 
@@ -18,9 +18,8 @@ from whynan import _core
 from whynan._boot.facts import encodable
 from whynan._process import shortened
 
-# A code object and the offset of an instruction in it: cheap to take, and turned into text later.
-Site = Optional[tuple[CodeType, int]]
-
+PROXY_NAME = "<whynan>"
+_MOST_SITES = 1 << 14
 _PLUMBING = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
@@ -36,16 +35,44 @@ def is_plumbing(file: str) -> bool:
     return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed)
 
 
-def site_from(frame: FrameType | None) -> Site:
+class Site:
+    """An instruction of the user's code: cheap to take, and turned into text only when needed."""
+
+    __slots__ = ("call", "code", "offset")
+
+    def __init__(self, frame: FrameType) -> None:
+        self.code = frame.f_code
+        self.offset = frame.f_lasti
+        # Calls as if from this line, which is then the one that a warning names.
+        proxy = _PROXY.replace(
+            co_name=PROXY_NAME,
+            co_filename=self.code.co_filename,
+            co_firstlineno=frame.f_lineno or 1,
+        )
+        self.call: Callable[[Any, Any, Any], Any] = FunctionType(proxy, frame.f_globals)
+
+
+_PROXY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+_sites: dict[tuple[int, int], Site] = {}
+
+
+def site_from(frame: FrameType | None) -> Site | None:
+    """The innermost place in the user's code, from `frame` outwards."""
     while frame is not None:
         code = frame.f_code
-        if not is_plumbing(code.co_filename):
-            return code, frame.f_lasti
+        if not is_plumbing(code.co_filename) and code.co_name != PROXY_NAME:
+            key = (id(code), frame.f_lasti)
+            site = _sites.get(key)
+            if site is None:
+                if len(_sites) >= _MOST_SITES:
+                    _sites.clear()
+                site = _sites[key] = Site(frame)
+            return site
         frame = frame.f_back
     return None
 
 
-def current_site() -> Site:
+def current_site() -> Site | None:
     return site_from(sys._getframe(1))
 
 
@@ -60,10 +87,10 @@ def users_variables() -> Iterator[tuple[str, object]]:
 
 
 @lru_cache(maxsize=4096)
-def source_of(site: Site) -> _core.Source:
+def source_of(site: Site | None) -> _core.Source:
     if site is None:
         return _core.Source()
-    code, offset = site
+    code, offset = site.code, site.offset
     if sys.version_info < (3, 11):
         import dis
 
@@ -81,7 +108,7 @@ def source_at(file: str, line: int) -> _core.Source:
     return _core.Source(file=encodable(shortened(file)), line=line, text=encodable(text))
 
 
-def callee_at(site: Site) -> str:
+def callee_at(site: Site | None) -> str:
     """`critic` for `critic(x)`; empty when the call is not that plain."""
     source = source_of(site)
     name = source.text.encode()[source.begin : source.end].decode(errors="replace").split("(")[0]

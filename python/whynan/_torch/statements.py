@@ -1,4 +1,4 @@
-"""Follows the code that loads a sample, statement by statement, whatever library it computes with."""
+"""Follows the code that loads a sample, statement by statement, whatever its library."""
 
 from __future__ import annotations
 
@@ -177,7 +177,7 @@ class StatementTracer:
         self._events += 1
         if event == "exception":
             if self._failed_at is None or self._failed_at[0] is not arg[1]:
-                source = sources.source_of((frame.f_code, frame.f_lasti))
+                source = sources.source_of(sources.site_from(frame))
                 self._failed_at = (arg[1], source, scope.transform)
             return self._on_event
         is_within = statement and statement.lines[0] <= frame.f_lineno <= statement.lines[1]
@@ -221,7 +221,7 @@ class StatementTracer:
         return statement
 
     def _end_statement(self, frame: FrameType, scope: _Scope, doer: _Scope, returned: Any) -> None:
-        """Add an op for the statement of `doer`, if `frame` shows that it made or changed arrays."""
+        """Add an op for the statement of `doer`, if it made or changed arrays in `frame`."""
         statement = doer.statement
         if statement is None:
             return
@@ -270,11 +270,10 @@ class StatementTracer:
 
     def _arrays_in(self, name: str, item: Any) -> Iterator[tuple[str, Any]]:
         for path, array in islice(trees.leaves(item, self._kinds), _MOST_LEAVES):
-            is_plain = isinstance(array, (int, float))
             # A plain number matters only if it may be the flaw.
-            if not is_plain or array == self._sought or not abs(array) < 1e3:
-                if not isinstance(array, int) or array == self._sought:
-                    yield f"{name}.{trees.name_of(path)}".strip("."), array
+            is_ordinary = isinstance(array, int) or (isinstance(array, float) and abs(array) < 1e3)
+            if not is_ordinary or array == self._sought:
+                yield f"{name}.{trees.name_of(path)}".strip("."), array
 
     def _value_of(self, name: str, array: Any) -> int | None:
         known = self._known.get(id(array))
@@ -292,6 +291,7 @@ class StatementTracer:
         value = _core.Value(
             name=encodable(name), dtype=dtype, stats=summary, batch=0, row=self._row
         )
+        value.shape = list(getattr(array, "shape", ()))
         value.holds_sought = self._sought is not None and arrays.holds(array, self._sought)
         self._values.append(value)
         self._known[id(array)] = _Known(array, repr(summary), len(self._values) - 1)
@@ -325,7 +325,8 @@ class _TorchFaults(private.TorchDispatchMode):
 
 @cache
 def _is_followed(file: str) -> bool:
-    return not sources.is_plumbing(file) and not _ARRAY_LIBRARIES.search(file)
+    is_generated = file == "<string>"  # By `namedtuple` or `dataclass`.
+    return not (is_generated or sources.is_plumbing(file) or _ARRAY_LIBRARIES.search(file))
 
 
 def _is_target(name: str, text: str) -> bool:

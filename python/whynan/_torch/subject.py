@@ -12,14 +12,14 @@ from whynan._torch.loading import Load
 from whynan._torch.recording import Recording
 from whynan._torch.reload import Reloader
 from whynan._torch.replay import Replay
+from whynan._torch.training import Training
 from whynan._torch.update import repeat_update
-from whynan._torch.watch import Watch
 
 
 class Subject:
-    def __init__(self, incident: Incident, watch: Watch, names: dict[int, str]) -> None:
+    def __init__(self, incident: Incident, training: Training, names: dict[int, str]) -> None:
         self._incident = incident
-        self._watch = watch
+        self._training = training
         self._names = names
         self._batches: dict[int, Batches] = {}
         self._last_batches: Batches | None = None
@@ -30,7 +30,7 @@ class Subject:
         if experiment.action is Action.RELOAD:
             return self._reload(experiment)
         if experiment.action is Action.REVISIT:
-            upset = self._watch.upset
+            upset = self._training.upset
             return _core.Trace() if upset is None else self._replay(upset, experiment)
         if isinstance(subject, Update) and isinstance(incident.tensor, torch.Tensor):
             name = self._names.get(id(incident.tensor), "")
@@ -39,17 +39,17 @@ class Subject:
         return self._replay(subject, experiment)
 
     def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:
-        watch = self._watch
+        training = self._training
         if id(recording) not in self._batches:
             is_first_step = self._incident.step == 0
             self._batches[id(recording)] = Batches(
-                recording, watch.loads, is_first_step=is_first_step
+                recording, training.loads, is_first_step=is_first_step
             )
         batches = self._last_batches = self._batches[id(recording)]
-        trace = Replay(recording, experiment, batches, watch.weights, self._names).run()
+        trace = Replay(recording, experiment, batches, training.weights, self._names).run()
         if is_distributed():
             trace.gaps = [*trace.gaps, "other processes take part in the step"]
-        if watch.compiled:
+        if training.compiled:
             trace.gaps = [*trace.gaps, "compiled code was repeated uncompiled"]
         return trace
 

@@ -66,7 +66,7 @@ class Entry:
         "model_call", "original", "outputs", "randomness", "serial", "site", "snapshot", "written",
     )  # fmt: skip
 
-    def __init__(self, serial: int, kind: Kind, function: Any, site: Site) -> None:
+    def __init__(self, serial: int, kind: Kind, function: Any, site: Site | None) -> None:
         self.serial = serial
         self.kind = kind
         self.function = function
@@ -100,6 +100,10 @@ def outside_tensor(frozen: Frozen | None) -> torch.Tensor | None:
     return frozen if isinstance(frozen, torch.Tensor) else None
 
 
+def is_weight(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
+
+
 class Segment:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -107,6 +111,7 @@ class Segment:
         self.outside: set[int] = set()
         self.gradients: dict[int, Gradient] = {}
         self.originals: dict[int, torch.Tensor] = {}
+        self.has_model_call = False
         self.size = 0
         self.bytes = 0
 
@@ -125,13 +130,12 @@ class Tape:
     def cut(self) -> None:
         self.previous, self.current = self.current, Segment()
 
-    @property
     def is_full(self) -> bool:
         allowance = _GRAPH_ALLOWANCE if self.has_graph else 1
         segment = self.current
         return segment.size > allowance * _MOST_ENTRIES or segment.bytes > allowance * _MOST_BYTES
 
-    def begin(self, kind: Kind, function: Any, args: Any, kwargs: Any, site: Site) -> Entry:
+    def begin(self, kind: Kind, function: Any, args: Any, kwargs: Any, site: Site | None) -> Entry:
         self._serial += 1
         entry = Entry(self._serial, kind, function, site)
         entry.args = tuple([self._freeze(entry, item) for item in args])
@@ -184,7 +188,7 @@ class Tape:
         return original
 
     def freeze_tensor(self, tensor: torch.Tensor) -> Frozen:
-        if tensor.requires_grad and tensor.is_leaf:
+        if is_weight(tensor):
             return tensor
         segment = self.current
         made = segment.find(tensor)

@@ -17,7 +17,7 @@ from whynan._boot.facts import describe_error
 from whynan._core import OpClass, OperandRole, Phase, Provenance
 from whynan._torch import op_evidence, op_table, private, tensors
 from whynan._torch.ledger import Ledger
-from whynan._torch.sources import Site, is_plumbing, source_of
+from whynan._torch.sources import Site, is_plumbing, site_from, source_of
 from whynan._torch.trees import map_leaves, tensors_in
 
 _MENDED = 0.5  # Inside the domain of a log, a root, a divisor and a probability alike.
@@ -39,7 +39,7 @@ class Tracer(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger(self._mend)
         # What the call that is being repeated gives to those of its ops that know no better.
-        self.site: Site = None
+        self.site: Site | None = None
         self.phase = Phase.FORWARD
         self.on_output: Callable[[torch.Tensor], None] | None = None
         self._experiment = experiment
@@ -182,16 +182,16 @@ class Tracer(private.TorchDispatchMode):
             op.phase = Phase.LOSS
         return op
 
-    def _locate(self) -> tuple[Site, torch.nn.Module | None]:
+    def _locate(self) -> tuple[Site | None, torch.nn.Module | None]:
         """The innermost line of the user's code, and module, inside the call or the derivative."""
-        site: Site = None
+        site: Site | None = None
         module = None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._entry_frame:
             if private.starts_backward(frame) or (site is not None and module is not None):
                 break
             if site is None and not is_plumbing(frame.f_code.co_filename):
-                site = (frame.f_code, frame.f_lasti)
+                site = site_from(frame)
             if module is None:
                 module = private.module_running_in(frame)
             frame = frame.f_back
@@ -251,7 +251,7 @@ class Tracer(private.TorchDispatchMode):
                     each.operand.witness = element
         is_fresh = not any(tensors.has_bad(values[each.operand.value].stats) for each in inputs)
         if is_fresh and inputs and torch.Tag.nondeterministic_seeded not in call[0].tags:
-            op.exact_peak = op_evidence.exact_peak(*call, output)
+            op.exact_peak = op_evidence.exact_peak(call[0], call[1], call[2], output)
 
     def _add_failure(
         self, op: _core.Op, inputs: list[_Input], arguments: dict[str, Any], error: Exception

@@ -19,7 +19,7 @@ from whynan._torch.tracer import Tracer
 
 
 def repeat_update(
-    update: Update, weight: torch.Tensor, name: str, site: Site, experiment: _core.Experiment
+    update: Update, weight: torch.Tensor, name: str, site: Site | None, experiment: _core.Experiment
 ) -> _core.Trace:
     """To copy the weights at every step would cost too much, so they are not as they were.
 

@@ -23,7 +23,7 @@ class Weights:
         self.history = _core.History()
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._layouts: dict[int, Layout] = {}
-        self._sites: dict[int, Site] = {}
+        self._sites: dict[int, Site | None] = {}
         self._tracked: list[weakref.ref[torch.Tensor]] = []
         self._are_bare = False
         self._is_stale = True
@@ -31,7 +31,7 @@ class Weights:
         # The ids of those that held NaN or an infinity when they were last weighed.
         self._spoiled: set[int] = set()
 
-    def layout_of(self, module: nn.Module, site: Site) -> Layout:
+    def layout_of(self, module: nn.Module, site: Site | None) -> Layout:
         key = id(module)
         layout = self._layouts.get(key)
         if layout is None or layout.module() is not module:
@@ -123,8 +123,8 @@ class Weights:
             if isinstance(item, torch.Tensor):
                 names.setdefault(id(item), name)
             elif isinstance(item, nn.Module):
-                for path, weight in item.named_parameters(name):
-                    names.setdefault(id(weight), path)
+                for path, parameter in item.named_parameters(name):
+                    names.setdefault(id(parameter), path)
         for position, weight in enumerate(self.alive()):
             names.setdefault(id(weight), f"parameter {position}")
         return names

@@ -15,8 +15,7 @@ const Op* failed_statement(const Inquiry& inquiry) {
   return ops.empty() || ops.back().error.empty() ? nullptr : &ops.back();
 }
 
-Finding describe(const Inquiry& inquiry, const Trace& reload, const Op& op,
-                 const std::string& what) {
+Finding describe(const Trace& reload, const Op& op, const std::string& what) {
   std::vector<int> rows;
   if (!op.outputs.empty()) {
     if (const auto row = reload.value(op.outputs.front()).row) rows = {*row};
@@ -24,7 +23,7 @@ Finding describe(const Inquiry& inquiry, const Trace& reload, const Op& op,
   const Batch& batch = reload.batch(0);
   Finding finding{.confidence = Confidence::kProven,
                   .message = fmt::format("{} cannot be loaded{}", name_samples(batch, rows), what),
-                  .where = {place_of(reload, op, headline(inquiry.sighting.error))}};
+                  .where = {place_of(reload, op, headline(op.error))}};
   add_samples(batch, rows, finding);
   return finding;
 }
@@ -40,7 +39,7 @@ std::optional<Finding> check_file(const Inquiry& inquiry) {
           is_type)) {
     return {};
   }
-  Finding finding = describe(inquiry, inquiry.reloading->trace, *op, " from " + op->opened_file);
+  Finding finding = describe(inquiry.reloading->trace, *op, " from " + op->opened_file);
   finding.confidence = Confidence::kLikely;
   Place file{.file = op->opened_file,
              .sample = finding.where.front().sample,
@@ -53,7 +52,7 @@ std::optional<Finding> check_file(const Inquiry& inquiry) {
 std::optional<Finding> check_other(const Inquiry& inquiry) {
   const Op* op = failed_statement(inquiry);
   if (!op || !inquiry.reloading) return {};
-  Finding finding = describe(inquiry, inquiry.reloading->trace, *op, "");
+  Finding finding = describe(inquiry.reloading->trace, *op, "");
   finding.role = Role::kSymptom;
   return finding;
 }

@@ -11,10 +11,19 @@ std::optional<Finding> check(const Inquiry& inquiry) {
     return {};
   }
   const Trace& trace = inquiry.trace;
-  const Op* op = inquiry.origin_op();
-  const Value& value = trace.value(inquiry.origin->value);
+  blame::Origin origin = *inquiry.origin;
+  // Some derivatives work the forward result out again, and so make its NaN a second time.
+  if (const Op* derivative = inquiry.origin_op(); derivative && derivative->forward) {
+    const Op& forward = trace.op(*derivative->forward);
+    if (!forward.outputs.empty() && trace.value(forward.outputs.front()).is_bad()) {
+      origin.value = forward.outputs.front();
+      origin.op = derivative->forward;
+    }
+  }
+  const Op* op = origin.op ? &trace.op(*origin.op) : nullptr;
+  const Value& value = trace.value(origin.value);
   if (op ? op->phase == Phase::kBackward : value.provenance != Provenance::kData) return {};
-  const auto mask = blame::mask_hiding(trace, *inquiry.origin);
+  const auto mask = blame::mask_hiding(trace, origin);
   if (!mask || (inquiry.growth && inquiry.growth->is_runaway)) return {};
 
   const Op& masking = trace.op(*mask);
@@ -27,13 +36,13 @@ std::optional<Finding> check(const Inquiry& inquiry) {
                  "number first, or select the wanted ones."}}};
   if (op) {
     finding.where = {place_of(trace, *op, bad_share(value.stats))};
-  } else if (!inquiry.origin->path.empty()) {
-    finding.where = {place_of(trace, trace.op(inquiry.origin->path.front()),
+  } else if (!origin.path.empty()) {
+    finding.where = {place_of(trace, trace.op(origin.path.front()),
                               "in the data that enters here, " + bad_share(value.stats))};
     finding.where.front().field = value.name;
   }
   relate(finding, place_of(trace, masking, "drops them, forwards only"));
-  for (const OpId id : inquiry.origin->path) {
+  for (const OpId id : origin.path) {
     if (!trace.op(id).forward) continue;
     relate(finding, place_of(trace, trace.op(id), "its derivative meets them"));
     break;

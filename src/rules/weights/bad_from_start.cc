@@ -28,13 +28,17 @@ std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
   const Value* value = inquiry.handed_in();
   if (!value || !inquiry.origin || !is_weight(*value)) return {};
   const bool is_first_step = inquiry.sighting.step == 0;
+  const bool is_one_row = value->shape.size() > 1 && !value->bad_positions.empty() &&
+                          value->bad_positions.front().size() == 1;
+  const std::string row =
+      is_one_row ? fmt::format(", all in row {}", value->bad_positions.front().front()) : "";
   return Finding{
       .confidence = is_first_step ? Confidence::kProven : Confidence::kLikely,
       .message = fmt::format(
           "`{}` held {} before {}", value->name, badness(value->stats),
           is_first_step ? "training began" : "this step, and no watched update put it there"),
       .where = {first_use(inquiry, inquiry.origin->path, *value,
-                          "first used here; " + bad_share(value->stats))},
+                          "first used here; " + bad_share(value->stats) + row)},
       .fixes = {{is_first_step ? "Initialise it: `torch.empty` and `to_empty` do not. If it was "
                                  "loaded, check the checkpoint."
                                : "Check whatever else writes it: its initialisation, a checkpoint, "

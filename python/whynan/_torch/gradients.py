@@ -1,0 +1,101 @@
+"""Checks each backward pass: its loss before it runs, and its gradients afterwards."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from whynan._core import Harm
+from whynan._torch import tensors
+from whynan._torch.incident import Incident
+from whynan._torch.recording import Aim, record
+from whynan._torch.tape import Entry
+from whynan._torch.training import Training
+from whynan._torch.trees import tensors_in
+from whynan._torch.weights import parameters_of
+
+# A scaler that still overflows at this scale has probably met more than an overflow.
+_SUSPICIOUS_SCALE = 1024
+# So many bad gradients in a row are not being dealt with, even if no update follows them.
+_LONGEST_STREAK = 8
+
+
+class GradientCheck:
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._loss = 0.0
+        self._scaling: tuple[float, list[torch.Tensor]] | None = None
+        self._suspicious_overflows = 0
+        # The script may yet drop or mend a bad gradient, so it is held until the next update.
+        self._suspect: Incident | None = None
+        self._streak = 0
+        self._has_tolerated = False
+
+    def on_scaling(self, scaler: Any, losses: Any) -> None:
+        self._scaling = (float(scaler.get_scale()), tensors_in(losses))
+
+    def check_loss(self, backward: Entry, losses: list[torch.Tensor]) -> None:
+        if self._scaling is not None:
+            losses = self._scaling[1]
+        # A tensor that comes with a gradient of its own is no loss, and may hold a mask.
+        losses = [loss for loss in losses if loss.numel() == 1]
+        self._loss = sum(tensors.peaks(losses))
+        if not math.isfinite(self._loss):
+            training = self._training
+            training.investigate(training.incident_about(Harm.LOSS, losses, backward.site))
+
+    def check_gradients(self, backward: Entry) -> None:
+        training, history = self._training, self._training.weights.history
+        scaling, self._scaling = self._scaling, None
+        scale = None if scaling is None else scaling[0]
+        pairs = [
+            (w, gradient) for w in training.weights.alive() if (gradient := w.grad) is not None
+        ]
+        found = tensors.peaks([gradient for _, gradient in pairs])
+        if math.isfinite(sum(found)):
+            self.settle()
+            if history.add_reading(training.step, self._loss, max(found, default=0) / (scale or 1)):
+                training.upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
+            return
+        history.add_reading(training.step, self._loss, 0)
+        if scale is not None and not self._is_worth_a_look(scale):
+            return
+        recording = record(training.tape, Aim.GRADIENTS, [backward])
+        incident = training.incident(Harm.GRADIENT, recording, backward.site)
+        incident.tensor = next(w for (w, _), peak in zip(pairs, found) if not math.isfinite(peak))
+        incident.loss_scale = scale
+        if scale is not None:
+            training.investigate(incident)
+            return
+        self._suspect = self._suspect or incident
+        self._streak += 1
+        if self._streak >= _LONGEST_STREAK:
+            self.settle(is_unhandled=True)
+
+    def settle(self, *, is_unhandled: bool = False) -> None:
+        """The script has had its chance. What it dealt with earns one warning."""
+        incident, self._suspect, self._streak = self._suspect, None, 0
+        if incident is None:
+            return
+        incident.tolerated = not is_unhandled and not any(map(tensors.is_bad, self._gradients()))
+        if not (incident.tolerated and self._has_tolerated):
+            self._has_tolerated |= incident.tolerated
+            self._training.investigate(incident)
+
+    def are_clear(self) -> bool:
+        gradients = [weight.grad for weight in self._training.weights.alive()[:4]]
+        return any(gradient is None or tensors.peak(gradient) == 0 for gradient in gradients)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        weights = self._training.weights
+        updated = [weight for each in weights.optimizers for weight in parameters_of(each)]
+        return [weight.grad for weight in updated or weights.alive() if weight.grad is not None]
+
+    def _is_worth_a_look(self, scale: float) -> bool:
+        """A repeat is costly, so the overflows that get one grow ever further apart."""
+        if scale > _SUSPICIOUS_SCALE:
+            return False
+        self._suspicious_overflows += 1
+        return self._suspicious_overflows & (self._suspicious_overflows - 1) == 0

@@ -1,0 +1,53 @@
+"""What is known about a training run so far, shared by the checks that follow it."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from whynan._core import Harm
+from whynan._torch.incident import Incident
+from whynan._torch.loading import Loads
+from whynan._torch.progress import Progress
+from whynan._torch.recording import Aim, Recording, record
+from whynan._torch.sources import Site
+from whynan._torch.tape import Tape
+from whynan._torch.weights import Weights
+
+
+class Training:
+    def __init__(self, investigate: Callable[[Incident], None], announce: Callable[[], None]):
+        """`investigate` ends the training if it finds a cause. `announce` publishes the counts."""
+        self.tape = Tape()
+        self.weights = Weights()
+        self.loads = Loads()
+        self.progress = Progress()
+        self.announce = announce
+        self.is_investigating = False
+        self.compiled: set[str] = set()
+        self.has_unseen_backward = False
+        self.are_gradients_cleared = False
+        # The step at which the loss or the gradients last left their usual level.
+        self.upset: Recording | None = None
+        self.last_optimizer: Callable[[], Any] = lambda: None
+        self._investigate = investigate
+
+    @property
+    def step(self) -> int:
+        return self.progress.step(has_optimizer=bool(self.weights.optimizers))
+
+    def incident(self, harm: Harm, subject: Any, site: Site | None) -> Incident:
+        epoch = self.progress.epoch(is_training=harm is not Harm.EVALUATION)
+        return Incident(harm, subject, site, self.step, epoch)
+
+    def incident_about(self, harm: Harm, bad: list[torch.Tensor], site: Site | None) -> Incident:
+        targets = map(self.tape.freeze_tensor, bad)
+        return self.incident(harm, record(self.tape, Aim.TENSORS, [], targets), site)
+
+    def investigate(self, incident: Incident) -> None:
+        self.is_investigating = True
+        try:
+            self._investigate(incident)
+        finally:
+            self.is_investigating = False
