@@ -12,5 +12,8 @@ void bind_report(nb::module_& m);
 void bind_command(nb::module_& m);
 void bind_evidence(nb::module_& m);
 void bind_investigation(nb::module_& m);
+void bind_tape(nb::module_& m);
+void bind_sites(nb::module_& m);
+void bind_gate(nb::module_& m);
 
 }  // namespace whynan::bindings

@@ -11,4 +11,7 @@ NB_MODULE(_core, m) {
   bind_command(m);
   bind_evidence(m);
   bind_investigation(m);
+  bind_tape(m);
+  bind_sites(m);
+  bind_gate(m);
 }

@@ -75,6 +75,18 @@ nb::list peaks_of(nb::handle arrays) {
   return peaks;
 }
 
+// None unless every tensor is of one of `types` and on the host.
+nb::object peaks_of_tensors(nb::handle tensors, const nb::tuple& types, nb::handle to_dlpack) {
+  static const nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
+  nb::list peaks;
+  for (const nb::handle tensor : tensors) {
+    const bool is_plain = PySequence_Contains(types.ptr(), tensor.type().ptr()) == 1;
+    if (!is_plain || !nb::cast<bool>(tensor.attr(is_cpu))) return nb::none();
+    peaks.append(peak_of(to_dlpack(tensor)));
+  }
+  return peaks;
+}
+
 }  // namespace
 
 void bind_stats(nb::module_& m) {
@@ -88,6 +100,9 @@ void bind_stats(nb::module_& m) {
   m.def("peaks", peaks_of, "arrays"_a,
         nb::sig("def peaks(arrays: collections.abc.Iterable[object]) -> list[float]"),
         "The `peak` of each array, in one call.");
+  m.def("peaks_of_tensors", peaks_of_tensors, "tensors"_a, "types"_a, "to_dlpack"_a,
+        nb::sig("def peaks_of_tensors(tensors: object, types: object, to_dlpack: object) "
+                "-> list[float] | None"));
 }
 
 }  // namespace whynan::bindings

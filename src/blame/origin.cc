@@ -24,6 +24,8 @@ struct Lead {
 bool feeds_arithmetic(const Operand& input) { return input.role != OperandRole::kSetting; }
 
 bool makes_its_own_badness(const Trace& trace, const Op& op, bool is_nan) {
+  const bool is_beyond_a_mask =
+      is_nan || (!op.outputs.empty() && trace.value(op.outputs.front()).stats.pos_inf > 0);
   const auto is_good = [&](const Operand& input) {
     if (!feeds_arithmetic(input)) return true;
     const Value& value = trace.value(input);
@@ -31,7 +33,7 @@ bool makes_its_own_badness(const Trace& trace, const Op& op, bool is_nan) {
     // An additive mask cannot spoil a product that it is fused with.
     const Stats& stats = value.stats;
     const bool is_additive_mask = stats.zeros > 0 && stats.zeros + stats.neg_inf == stats.count;
-    if (is_nan && op.op_class == OpClass::kContract && is_additive_mask) return true;
+    if (op.op_class == OpClass::kContract && is_additive_mask && is_beyond_a_mask) return true;
     return is_nan ? !value.is_bad() : !value.has_infinity();
   };
   return std::ranges::all_of(op.inputs, is_good);
@@ -48,7 +50,12 @@ bool is_mask(const Trace& trace, const Origin& origin) {
   if (value.provenance == Provenance::kConstant) return true;
   if (value.stats.pos_inf > 0) return false;
   if (value.provenance == Provenance::kParameter || value.provenance == Provenance::kBuffer) {
-    return !origin.turn || trace.op(*origin.turn).op_class != OpClass::kContract;
+    if (origin.turn) return trace.op(*origin.turn).op_class != OpClass::kContract;
+    // A weight's -inf forbids a choice, so it is a mask only where something is chosen.
+    return value.provenance == Provenance::kBuffer ||
+           std::ranges::any_of(origin.path, [&](OpId id) {
+             return trace.op(id).is({OpClass::kSoftmax, OpClass::kExtreme, OpClass::kSelect});
+           });
   }
   return value.stats.zeros + value.stats.neg_inf == value.stats.count;
 }

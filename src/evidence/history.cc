@@ -48,8 +48,11 @@ void History::follow_upsets(const Reading& reading) {
   if (is_newly_upset_) upset_step_ = reading.step;
   if (!is_calm) {
     calm_streak_ = 0;
-    return;
+    // A level that lasts this long without a failure is the new usual one.
+    if (++wild_streak_ <= kRecoverySteps) return;
+    calm_.clear();
   }
+  wild_streak_ = 0;
   calm_.push_back(reading);
   if (calm_.size() > kCalmWindow) calm_.pop_front();
   if (calm_streak_ < kRecoverySteps) {

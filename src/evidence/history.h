@@ -51,6 +51,7 @@ class History {
   std::vector<Weighing> weighings_;
   std::deque<Reading> calm_;
   int calm_streak_ = 0;
+  int wild_streak_ = 0;
   std::optional<std::int64_t> upset_step_;
   bool is_newly_upset_ = false;
 };

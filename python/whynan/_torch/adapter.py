@@ -13,6 +13,9 @@ from whynan._boot.facts import describe_error
 from whynan._torch import private
 from whynan._torch.incident import Incident, sighting_of
 from whynan._torch.intercept import Interceptor
+from whynan._torch.intercept_loaders import LoaderInterceptor
+from whynan._torch.intercept_updates import UpdateInterceptor
+from whynan._torch.sources import forget_sites
 from whynan._torch.subject import Subject
 from whynan._torch.training import Training
 from whynan._torch.watch import Watch
@@ -34,6 +37,8 @@ class TorchAdapter:
         self._interceptor = Interceptor(self._watch, self._on_fault)
         try:
             self._interceptor.install()
+            UpdateInterceptor(self._interceptor).install()
+            LoaderInterceptor(self._interceptor).install()
         except Exception:
             self._interceptor.remove()
             raise
@@ -48,6 +53,7 @@ class TorchAdapter:
                 pass
             except Exception as fault:
                 self._on_fault(fault)
+        forget_sites()
         return self._report()
 
     def _investigate(self, incident: Incident) -> None:

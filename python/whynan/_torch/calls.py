@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from whynan._core import Route
+
 _QUERIES = frozenset(
     [
         "size",
@@ -130,18 +132,30 @@ class Kind:
         )
         self.is_recorded = not (self.is_read or self.gets_gradient)
 
+    @property
+    def route(self) -> Route:
+        if self.is_query:
+            return Route.PASS
+        is_checked = self.cleans or self.is_backward or self.differentiates or not self.is_recorded
+        return Route.OBSERVE if is_checked or self.is_random or self.writes else Route.RECORD
+
 
 OPAQUE = Kind("call", is_opaque=True)
+BACKWARD = Kind("backward")
 _QUERY = Kind("size")
-_MOST_KINDS = 4096
-KINDS: dict[Any, Kind] = {}
+_MOST_ROUTES = 4096
+ROUTES: dict[Any, tuple[Route, Kind]] = {}
 
 
-def classify(function: Any) -> Kind:
+def writes_by_keyword(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
+def classify(function: Any) -> tuple[Route, Kind]:
     kind = _kind_of(function)
-    if len(KINDS) < _MOST_KINDS:
-        KINDS[function] = kind
-    return kind
+    if len(ROUTES) < _MOST_ROUTES:
+        ROUTES[function] = (kind.route, kind)
+    return kind.route, kind
 
 
 def _kind_of(function: Any) -> Kind:

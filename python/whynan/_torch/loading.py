@@ -19,10 +19,10 @@ _SAVED_GENERATORS = "_whynan_generators"
 class Fetch:
     """What the process that made a batch knows about it."""
 
-    indices: list[Any] = field(default_factory=list)  # As the sampler gave them.
-    is_batched: bool = True
-    random_states: list[Any] = field(default_factory=list)  # See `generators_of`.
-    is_finite: bool = False
+    indices: list[Any]  # As the sampler gave them.
+    is_batched: bool
+    random_states: list[Any]  # Of `generators_of` its dataset.
+    is_finite: bool
 
 
 class Parcel:
@@ -65,15 +65,15 @@ def generators_of(dataset: Any, collate: Any) -> list[Any]:
 
 
 def begin_fetch(fetcher: Any, indices: Any) -> Fetch:
+    if not hasattr(fetcher, _SAVED_GENERATORS):
+        is_stream = isinstance(fetcher.dataset, IterableDataset)
+        found = [] if is_stream else generators_of(fetcher.dataset, fetcher.collate_fn)
+        setattr(fetcher, _SAVED_GENERATORS, (found, not is_stream and not found))
+    generators, only_copies = getattr(fetcher, _SAVED_GENERATORS)
     is_batched = fetcher.auto_collation
-    fetch = Fetch(list(indices) if is_batched else [indices], is_batched)
-    if not isinstance(fetcher.dataset, IterableDataset):
-        generators = vars(fetcher).get(_SAVED_GENERATORS)
-        if generators is None:
-            generators = generators_of(fetcher.dataset, fetcher.collate_fn)
-            setattr(fetcher, _SAVED_GENERATORS, generators)
-        fetch.random_states = [_portable(randomness.state_of(each)) for each in generators]
-    return fetch
+    states = [_portable(randomness.state_of(each)) for each in generators] if generators else []
+    # A batch that is a mere copy needs no check now: a reload shows what it was.
+    return Fetch(list(indices) if is_batched else [indices], is_batched, states, only_copies)
 
 
 def _portable(state: Any) -> Any:
@@ -172,16 +172,15 @@ class Loads:
         self._limit = 8
 
     def add(self, load: Load, batch: Any) -> None:
-        found = list(trees.leaves(batch))
+        found = trees.list_leaves(batch)
         load.leaves = [(path, weakref.ref(tensor)) for path, tensor in found]
         if load.fetch is None and found:
             load.fetch = _arrivals.get(id(found[0][1]))
         self.latest = load
         self._loads.append(load)
         if len(self._loads) > self._limit:
-            self._loads = [
-                each for each in self._loads if any(weak() is not None for _, weak in each.leaves)
-            ]
+            alive = [load for load in self._loads for _, weak in load.leaves if weak() is not None]
+            self._loads = list(dict.fromkeys(alive))
             self._limit = 8 + 2 * len(self._loads)
 
     def is_in_latest(self, tensor: torch.Tensor) -> bool:

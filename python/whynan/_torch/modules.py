@@ -68,7 +68,8 @@ class Layout:
                 own = randomness.generators_in([part() for part in self._parts])
                 trial = randomness.save([*randomness.other_global_generators(), *own])
         parts = [part for weak in self._parts if (part := weak()) is not None]
-        snapshot = Snapshot(self, parts, trial or randomness.save(self.other_generators))
+        others = self.other_generators
+        snapshot = Snapshot(self, parts, trial or (randomness.save(others) if others else []))
         snapshot.is_trial = trial is not None
         if module.training:
             for table in self._buffer_tables:
@@ -102,7 +103,7 @@ class Snapshot:
     def __init__(self, layout: Layout, parts: list[nn.Module], saved: randomness.Saved) -> None:
         self.layout = layout
         self.parts = parts
-        self.attributes = [part.__dict__.copy() for part in parts]
+        self.attributes = list(map(dict.copy, map(vars, parts)))
         self.buffers: dict[int, dict[str, Any]] = {}
         self.randomness = saved
         self.is_trial = False

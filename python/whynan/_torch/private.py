@@ -112,6 +112,10 @@ def starts_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 
+def sends_batches(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_worker_loop"
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
     """What `torch.compile` was given, or None for a module that is not compiled."""
     if vars(module).get("_compiled_call_impl") is not None:

@@ -90,6 +90,12 @@ def save(generators: Sequence[Any]) -> Saved:
     return [(generator, state_of(generator)) for generator in generators]
 
 
+def save_torch() -> Saved:
+    if torch.cuda.is_initialized():
+        return save(torch_generators())
+    return [(torch.default_generator, torch.default_generator.get_state())]
+
+
 def restore(saved: Saved) -> None:
     for generator, state in saved:
         set_state(generator, state)

@@ -51,7 +51,7 @@ def record(
             if needs.is_changed_by(entry, may_write_outside=segment is tape.current):
                 needs.add([entry])
     entries = [needs.entries[serial] for serial in sorted(needs.entries)]
-    return Recording(aim, entries, targets, tape.previous.outside)
+    return Recording(aim, entries, targets, tape.previous.outside_ids())
 
 
 def record_ending(tape: Tape) -> Recording:
@@ -61,17 +61,15 @@ def record_ending(tape: Tape) -> Recording:
 
 def maker_of(frozen: Frozen, consumer: Entry | None = None) -> Entry | None:
     """The entry to repeat for this input, if it is worth repeating."""
-    if isinstance(frozen, Made):
-        return frozen.entry
-    entry = frozen.entry() if isinstance(frozen, Carried) else None
-    if (
-        entry is None
-        or not isinstance(frozen, Carried)
-        or outside_tensor(entry.written) is not None
-    ):
+    if not isinstance(frozen, (Made, Carried)):
+        return None
+    entry: Entry | None = frozen.entry if isinstance(frozen, Made) else frozen.weak_entry()
+    if entry is None or isinstance(frozen, Made):
+        return entry
+    if outside_tensor(entry.written) is not None:
         return None
     passes_gradient = frozen.tensor.requires_grad and not (consumer and consumer.kind.is_alias)
-    is_wanted = passes_gradient or not frozen.from_model or tensors.is_bad(frozen.tensor)
+    is_wanted = passes_gradient or not frozen.model_call or tensors.is_bad(frozen.tensor)
     return entry if is_wanted else None
 
 

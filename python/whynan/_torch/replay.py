@@ -149,7 +149,7 @@ class Replay:
             if key not in self._stand_ins:
                 self._stand_ins[key] = self._stand_in_for(frozen, original)
             tensor = self._stand_ins[key]
-            maker = frozen.entry() if isinstance(frozen, Carried) else None  # type: ignore[assignment]
+            maker = frozen.weak_entry() if isinstance(frozen, Carried) else None
         if consumer is None:
             return tensor
         is_data = not (maker and maker.model_call) and not self._is_weight(tensor)
@@ -214,7 +214,7 @@ class Replay:
     def _provenance_of(self, frozen: Frozen, original: torch.Tensor) -> Provenance:
         if isinstance(frozen, Gradient):
             return Provenance.GRADIENT
-        if isinstance(frozen, Carried) and frozen.from_model:
+        if isinstance(frozen, Carried) and frozen.model_call:
             return Provenance.CARRIED
         if original.grad_fn is not None:
             return Provenance.OPAQUE

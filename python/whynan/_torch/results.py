@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ class ResultCheck:
         if not result.requires_grad and not tape.has_graph:
             self.settle()
 
-    def on_evaluation(self, entry: Entry, outputs: list[torch.Tensor]) -> None:
+    def on_evaluation(self, entry: Entry, outputs: Sequence[torch.Tensor]) -> None:
         training = self._training
         training.progress.evaluation_batches += 1
         if training.progress.evaluation_batches == 1:

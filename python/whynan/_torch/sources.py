@@ -19,7 +19,6 @@ from whynan._boot.facts import encodable
 from whynan._process import shortened
 
 PROXY_NAME = "<whynan>"
-_MOST_SITES = 1 << 14
 _PLUMBING = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
@@ -53,27 +52,18 @@ class Site:
 
 
 _PROXY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
-_sites: dict[tuple[int, int], Site] = {}
+_sites = _core.Sites(
+    lambda code: not is_plumbing(code.co_filename) and code.co_name != PROXY_NAME, Site
+)
+# The innermost place in the user's code: from a frame outwards, or from the caller's.
+site_from: Callable[[FrameType | None], Site | None] = _sites.find
+current_site: Callable[[], Site | None] = _sites.find
 
 
-def site_from(frame: FrameType | None) -> Site | None:
-    """The innermost place in the user's code, from `frame` outwards."""
-    while frame is not None:
-        code = frame.f_code
-        if not is_plumbing(code.co_filename) and code.co_name != PROXY_NAME:
-            key = (id(code), frame.f_lasti)
-            site = _sites.get(key)
-            if site is None:
-                if len(_sites) >= _MOST_SITES:
-                    _sites.clear()
-                site = _sites[key] = Site(frame)
-            return site
-        frame = frame.f_back
-    return None
-
-
-def current_site() -> Site | None:
-    return site_from(sys._getframe(1))
+def forget_sites() -> None:
+    """A site keeps its module's variables alive."""
+    _sites.clear()
+    source_of.cache_clear()
 
 
 def users_variables() -> Iterator[tuple[str, object]]:

@@ -20,14 +20,11 @@ HALVES = (torch.float16, torch.bfloat16)
 
 def peaks(tensors: Sequence[torch.Tensor]) -> list[float]:
     """The largest magnitude of each: NaN or inf if it holds one."""
-    to_dlpack = private.to_dlpack
     try:
-        capsules = [to_dlpack(t) for t in tensors if type(t) in _PLAIN and t.is_cpu]
-        if len(capsules) == len(tensors):
-            return _core.peaks(capsules)
+        found = _core.peaks_of_tensors(tensors, _PLAIN, private.to_dlpack)
     except (BufferError, RuntimeError, TypeError):
-        pass  # Sparse, complex or quantised.
-    return _peaks_by_torch(tensors)
+        found = None  # Sparse, complex or quantised.
+    return _peaks_by_torch(tensors) if found is None else found
 
 
 def peak(tensor: torch.Tensor) -> float:

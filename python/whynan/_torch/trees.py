@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 from enum import Enum
+from functools import cache
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, Callable, NamedTuple
 
@@ -18,6 +19,7 @@ _CLOSED = (
     torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset, torch.utils.data.DataLoader,
     type, Enum, FunctionType, MethodType, ModuleType,
 )  # fmt: skip
+_ONLY_TENSORS = {torch.Tensor}
 _DEEPEST = 5
 # A longer container is not looked into, unless it is a list of tensors that is passed directly.
 _LONGEST = 1024
@@ -40,6 +42,18 @@ def leaves(value: Any, kinds: Any = torch.Tensor, path: Path = ()) -> Iterator[t
     elif type(value) not in ATOMS and _can_open(value, len(path)):
         for key, item in _items_of(value):
             yield from leaves(item, kinds, (*path, key))
+
+
+def list_leaves(value: Any) -> list[tuple[Path, torch.Tensor]]:
+    """The tensors among `leaves`, quickly for the usual batch: a short list of them."""
+    if type(value) is list and len(value) <= 8 and {*map(type, value)} == _ONLY_TENSORS:
+        return list(zip(_paths_in_list(len(value)), value))
+    return list(leaves(value))
+
+
+@cache
+def _paths_in_list(length: int) -> list[Path]:
+    return [(Key(index, length),) for index in range(length)]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -9,8 +10,8 @@ import torch
 
 from whynan._boot.facts import describe_error
 from whynan._core import Harm
-from whynan._torch import private, tensors
-from whynan._torch.calls import Kind
+from whynan._torch import private, randomness, tensors
+from whynan._torch.calls import Kind, writes_by_keyword
 from whynan._torch.gradients import GradientCheck
 from whynan._torch.incident import Incident, Update
 from whynan._torch.loading import Fetch, Load
@@ -51,18 +52,17 @@ class Watch:
     def before_call(
         self, kind: Kind, function: Any, args: Any, kwargs: Any, site: Site | None
     ) -> Entry | None:
-        tape = self._tape
         if not kind.is_recorded:
             if kind.is_read:
                 self._results.on_read(args[0], site)
             return None
-        if tape.is_full():
+        if self._tape.is_full:
             self._cut()
         if kind.is_opaque:
-            return self._before_opaque_call(tape.begin(kind, function, args, kwargs, site))
-        if kind.writes or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
+            return self._before_opaque_call(self._begin(kind, function, args, kwargs, site))
+        if kind.writes or (kwargs and writes_by_keyword(kwargs)):
             return self._before_write(kind, function, args, kwargs, site)
-        entry = tape.begin(kind, function, args, kwargs, site)
+        entry = self._begin(kind, function, args, kwargs, site)
         if kind.is_backward:
             self._before_backward(entry, tensors_in(args[0]))
         elif kind.cleans and args and isinstance(args[0], torch.Tensor):
@@ -161,6 +161,12 @@ class Watch:
             return False
         return all(entry.serial < failure.serial for entry in self._tape.current.entries[-1:])
 
+    def _begin(self, kind: Kind, function: Any, args: Any, kwargs: Any, site: Site | None) -> Entry:
+        entry = self._tape.begin(kind, function, args, kwargs, site)
+        if kind.is_random:
+            entry.randomness = randomness.save_torch() + (entry.randomness or [])
+        return entry
+
     def _cut(self) -> None:
         self._results.on_batch_end()
         self._tape.cut()
@@ -178,7 +184,7 @@ class Watch:
                 self._tape.current.has_model_call = True
         return entry
 
-    def _after_opaque_call(self, entry: Entry, outputs: list[torch.Tensor]) -> None:
+    def _after_opaque_call(self, entry: Entry, outputs: Sequence[torch.Tensor]) -> None:
         if entry.snapshot is None:
             return
         training, module, layout = self.training, entry.function, entry.snapshot.layout
@@ -262,7 +268,7 @@ class Watch:
                     return None
             if len(written) > 1:
                 return None
-        entry = self._tape.begin(kind, function, args, kwargs, site)
+        entry = self._begin(kind, function, args, kwargs, site)
         entry.written, entry.original = owner, original
         if kind.cleans and not entry.grad_enabled:
             self._results.on_cleaning(entry.model_call)

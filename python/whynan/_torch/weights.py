@@ -154,8 +154,12 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def rate_of(optimizer: torch.optim.Optimizer) -> float | None:
-    rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
-    return max(map(float, rates), key=abs) if rates else None
+    largest = None
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if rate is not None and (largest is None or abs(rate) > abs(largest)):
+            largest = float(rate)
+    return largest
 
 
 def leaves_behind(losses: Iterable[torch.Tensor]) -> list[torch.Tensor]:

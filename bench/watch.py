@@ -1,0 +1,65 @@
+"""What the watch costs, beside a plain run and `detect_anomaly`.
+
+    python bench/watch.py [--rounds N] [SCRIPT [ARGS...]]
+
+Each round runs a training script once in each way, in a process of its own and on one core. The
+script must print, as its last line, JSON with `mean_s_per_step` and `final_loss`. Without one, the
+loops of `bench/loops.py` are timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+WHYNAN = [sys.executable, "-m", "whynan", "run"]
+
+
+def measure(command: list[str]) -> tuple[float, float]:
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    result = json.loads(output.splitlines()[-1])
+    return result["mean_s_per_step"], result["final_loss"]
+
+
+def compare(script: list[str], rounds: int) -> None:
+    ways = {
+        "whynan": [*WHYNAN, *script],
+        "detect_anomaly": [sys.executable, *script, "--anomaly"],
+    }
+    plain_times = []
+    ratios: dict[str, list[float]] = {way: [] for way in ways}
+    for _ in range(rounds):
+        plain_time, plain_loss = measure([sys.executable, *script])
+        plain_times.append(plain_time)
+        for way, command in ways.items():
+            time, loss = measure(command)
+            if loss != plain_loss:
+                sys.exit(f"{way} changed the final loss from {plain_loss} to {loss}")
+            ratios[way].append(time / plain_time)
+    spreads = [
+        f"{way} {statistics.median(found):.3f}x ({min(found):.3f} to {max(found):.3f})"
+        for way, found in ratios.items()
+    ]
+    step = statistics.median(plain_times) * 1e3
+    print(f"{script[-1]}: plain {step:.2f} ms a step, {', '.join(spreads)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("script", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    loops = str(Path(__file__).with_name("loops.py"))
+    own = [[loops, name] for name in ("mlp", "convnet", "transformer")]
+    for script in [options.script] if options.script else own:
+        compare(script, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
