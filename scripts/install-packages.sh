@@ -7,7 +7,7 @@ case "${1:-}" in
     packages=(ca-certificates ccache cmake g++ ninja-build python3-dev python3-venv
       libcli11-dev libfmt-dev libhwy-dev nlohmann-json3-dev
       libgmock-dev libgtest-dev librapidcheck-dev) ;;
-  lint) packages=(clang-format-19 clang-tidy-19 git) ;;
+  lint) packages=(clang-format-19 clang-tidy-22 git) ;;
   *) echo "usage: $0 build|lint" >&2; exit 2 ;;
 esac
 
@@ -30,4 +30,6 @@ if ((EUID != 0)); then
   as_root=(sudo "${as_root[@]}")
 fi
 "${as_root[@]}" apt-get update -qq
+# Not every mirror has the newer linter.
+apt-cache show clang-tidy-22 &>/dev/null || missing=("${missing[@]/clang-tidy-22/clang-tidy-19}")
 "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"

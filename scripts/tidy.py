@@ -19,6 +19,7 @@ import argparse
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -29,7 +30,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "dev"
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whynan-tidy"
-CLANG_TIDY = "clang-tidy-19"
+# Version 22 leaves system headers alone, and so takes a quarter of the time.
+CLANG_TIDY = shutil.which("clang-tidy-22") or "clang-tidy-19"
 OUR_FOLDERS = [ROOT / name for name in ("bindings", "include", "src", "tests")]
 RECENT_SECONDS = 12 * 3600
 
@@ -170,7 +172,9 @@ def main() -> int:
     print(f"clang-tidy: {len(chosen)} of {len(units)} files, {reason}")
     if options.only and not chosen:
         sys.exit("none of those files is part of the build")
-    flags = []
+    # The deep mode spends most of its time inside the standard library.
+    shallow = ["-Xclang", "-analyzer-config", "-Xclang", "mode=shallow"]
+    flags = [f"--extra-arg={word}" for word in shallow]
     if not options.analyse:
         print("clang-tidy: without the static analyser, which `make test-full` adds")
         flags = ["--checks=-clang-analyzer-*"]

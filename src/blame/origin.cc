@@ -75,13 +75,30 @@ class Search {
     }
   }
 
-  std::vector<Origin> take_origins() { return std::move(origins_); }
+  std::vector<Origin> take_origins() {
+    for (std::size_t i = 0; i < std::min(lesser_.size(), kMaxOrigins); ++i) add_origin(lesser_[i]);
+    return std::move(origins_);
+  }
 
  private:
   void visit(Lead lead) {
     const Op* op = trace_.producer_of(lead.value);
-    if (!op || makes_its_own_badness(trace_, *op, lead.is_nan)) add_origin(lead);
-    if (!op) return;
+    if (!op) {
+      add_origin(lead);
+      return;
+    }
+    if (makes_its_own_badness(trace_, *op, lead.is_nan)) {
+      // If it spoils a few more elements of what was spoiled already, the earlier op comes first.
+      const bool inherits =
+          op->witness && std::ranges::any_of(op->inputs, [&](const Operand& input) {
+            return feeds_arithmetic(input) && trace_.value(input).is_bad();
+          });
+      if (inherits) {
+        lesser_.push_back(lead);
+      } else {
+        add_origin(lead);
+      }
+    }
     push_inputs(*op, lead, /*with_nan=*/false);
     if (lead.is_nan) push_inputs(*op, lead, /*with_nan=*/true);
   }
@@ -111,6 +128,7 @@ class Search {
   const Trace& trace_;
   std::vector<std::pair<Lead, std::optional<Lead>>> stack_;
   std::map<Lead, std::optional<Lead>> consumer_of_;
+  std::vector<Lead> lesser_;
   std::set<ValueId> accused_;
   std::vector<Origin> origins_;
 };
