@@ -29,10 +29,9 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
 endif()
 
-find_package(hwy CONFIG REQUIRED)
-find_package(fmt CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+include(cmake/dependencies.cmake)
 
 # What all of our own code is compiled with. Never add -ffast-math: it assumes that NaN is absent.
 add_library(whynan_internal INTERFACE)
@@ -45,7 +44,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   target_compile_options(whynan_internal INTERFACE $<$<CONFIG:Release>:-Wno-restrict>)
 endif()
 target_link_libraries(whynan_internal INTERFACE
-  hwy::hwy fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json)
+  ${whynan_libraries} CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 # The core is compiled once, for the module, the binary and the tests.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
@@ -54,7 +53,7 @@ add_library(whynan STATIC ${core_sources})
 add_library(whynan::whynan ALIAS whynan)
 target_compile_features(whynan PUBLIC cxx_std_20)
 target_include_directories(whynan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(whynan PRIVATE hwy::hwy fmt::fmt $<BUILD_INTERFACE:whynan_internal>)
+target_link_libraries(whynan PRIVATE ${whynan_libraries} $<BUILD_INTERFACE:whynan_internal>)
 
 if(NOT SKBUILD)
   add_executable(whynan_cli src/cli/main.cc)

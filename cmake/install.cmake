@@ -9,5 +9,6 @@ install(TARGETS whynan_cli)
 install(TARGETS whynan EXPORT whynan-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/whynan TYPE INCLUDE)
 install(EXPORT whynan-targets NAMESPACE whynan:: DESTINATION ${package_dir})
-install(FILES cmake/whynan-config.cmake ${PROJECT_BINARY_DIR}/whynan-config-version.cmake
+install(FILES cmake/whynan-config.cmake cmake/dependencies.cmake
+              ${PROJECT_BINARY_DIR}/whynan-config-version.cmake
         DESTINATION ${package_dir})

@@ -4,8 +4,10 @@ set -euo pipefail
 
 case "${1:-}" in
   build)
-    packages=(ca-certificates ccache cmake g++ ninja-build python3-dev python3-venv
-      libcli11-dev libfmt-dev libhwy-dev nlohmann-json3-dev
+    packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-dev python3-venv
+      libcli11-dev libfast-float-dev libfmt-dev libhwy-dev libisal-dev libjpeg-dev libminizip-dev
+      libprotozero-dev libpugixml-dev libsimdjson-dev libspng-dev libyaml-cpp-dev
+      nlohmann-json3-dev zlib1g-dev
       libgmock-dev libgtest-dev librapidcheck-dev) ;;
   lint) packages=(clang-format-19 clang-tidy-22 git) ;;
   *) echo "usage: $0 build|lint" >&2; exit 2 ;;

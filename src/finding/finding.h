@@ -31,6 +31,7 @@ struct Excerpt {
 struct Place {
   std::string file{};
   std::optional<std::int64_t> line{};
+  std::optional<std::int64_t> record{};  // From 0, within its file.
   std::optional<SampleId> sample{};
   std::string field{};
   std::optional<std::int64_t> step{};

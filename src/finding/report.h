@@ -7,10 +7,17 @@
 #include <vector>
 
 #include "finding/finding.h"
+#include "whynan/check.h"
 
 namespace whynan {
 
-enum class Verdict { kHealthy, kFailing, kIncomplete };
+// The files of one format that were read.
+struct FilesRead {
+  std::string format;
+  std::int64_t files = 0;
+  std::int64_t items = 0;
+  std::string unit;  // What the items are: "records". Empty if they are not counted.
+};
 
 // Something that was not looked into.
 struct Skipped {
@@ -29,6 +36,7 @@ struct Report {
   // Training steps and evaluation batches that were checked.
   std::int64_t steps = 0;
   std::int64_t evaluation_batches = 0;
+  std::optional<std::vector<FilesRead>> files{};  // Set by a check, and not by a run.
   std::vector<Skipped> skipped{};
   // As a shell shows it: 128 plus the number of a signal that killed the script.
   std::optional<int> script_exit{};

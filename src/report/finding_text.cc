@@ -38,6 +38,7 @@ std::vector<std::string> keys_of(const Place& place, const Place& known = {}) {
     const std::string& value = place.*member;
     if (!value.empty() && value != known.*member) keys.push_back(fmt::format("{} {}", key, value));
   };
+  add_number("record", &Place::record);
   add_number("rank", &Place::rank);
   add_number("step", &Place::step);
   add_number("epoch", &Place::epoch);

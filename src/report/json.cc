@@ -25,6 +25,7 @@ template <typename PlaceType, typename Visit>
 void for_each_key(PlaceType& place, Visit visit) {
   visit("file", place.file);
   visit("line", place.line);
+  visit("record", place.record);
   visit("sample", place.sample);
   visit("field", place.field);
   visit("step", place.step);

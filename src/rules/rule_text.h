@@ -16,4 +16,12 @@ struct RuleText {
 // The rules that an investigation of a bad step can report.
 std::vector<RuleText> step_rule_texts();
 
+// Those that a scan of files can, by what they look at.
+std::vector<RuleText> sample_rule_texts();
+std::vector<RuleText> record_rule_texts();
+std::vector<RuleText> image_rule_texts();
+std::vector<RuleText> array_rule_texts();
+std::vector<RuleText> table_rule_texts();
+std::vector<RuleText> config_rule_texts();
+
 }  // namespace whynan::rules

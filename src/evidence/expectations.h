@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "evidence/source.h"
+
+namespace whynan {
+
+enum class Trainer { kUnknown, kObjectDetectionApi, kTao, kUltralytics };
+
+// A number from a config. For a default, `source` has a file but no line.
+struct Stated {
+  std::int64_t value = 0;
+  std::string key{};
+  Source source{};
+};
+
+// What a config demands of its data. Empty when there is no config.
+struct Expectations {
+  Trainer trainer = Trainer::kUnknown;
+  // The valid ids run from `first_class` to `first_class + num_classes - 1`.
+  std::optional<Stated> num_classes{};
+  std::int64_t first_class = 0;
+  std::optional<Stated> ignore_index{};
+  // The Object Detection API clips to it, and TAO fails beyond it.
+  std::optional<Stated> max_instances{};
+  bool skips_crowds = false;
+
+  std::map<std::string, std::int64_t> label_map{};  // By name, and by display name.
+  std::string label_map_file{};
+  std::string label_column{};  // Of a table.
+  std::vector<std::filesystem::path> image_folders{};
+};
+
+}  // namespace whynan

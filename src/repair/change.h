@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "finding/finding.h"
+
+namespace whynan::repair {
+
+enum class Imputation { kMean, kMedian, kMostFrequent };
+
+// One line of the list of changes. The place is in the original.
+struct Change {
+  Place place{};
+  std::string text{};  // "swapped xmin and xmax", "dropped the row: `age` is missing".
+};
+
+using ChangeLog = std::function<void(const Change&)>;
+
+}  // namespace whynan::repair

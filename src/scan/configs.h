@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "evidence/expectations.h"
+#include "io/sink.h"
+#include "repair/change.h"
+#include "scan/input.h"
+#include "scan/results.h"
+
+namespace whynan {
+struct Settings;
+}
+
+namespace whynan::scan {
+
+// Data that a config names, and that is there.
+struct Reference {
+  Purpose purpose = Purpose::kUnknown;
+  std::vector<std::filesystem::path> paths{};  // Files and folders.
+};
+
+struct Config {
+  std::string format{};                 // "Object Detection API config"
+  bool is_label_map = false;            // Then `expected` holds nothing but the map.
+  Expectations expected{};              // With the label map that it names, if that is there.
+  std::vector<Reference> references{};  // Label maps among them, as `Purpose::kUnknown`.
+  std::shared_ptr<const Settings> settings{};
+};
+
+// By content; cheap, as every file is asked. False for data that happens to be JSON.
+bool is_config(const Input& input);
+
+// Also runs the rules that need no data. Throws `io::ReadError`.
+Config scan_config(const Input& input, Results& results);
+
+// A data file that was scanned under a config.
+struct DataFile {
+  const Input* input = nullptr;
+  const Results* results = nullptr;
+  std::string format{};  // `Reader::format`.
+};
+
+// The rules that compare a config with what its data turned out to be.
+void check_against_data(const Input& input, const Config& config, const std::vector<DataFile>& data,
+                        Results& results);
+
+// Where the repaired copy of a file or folder will be; none if it is not copied.
+using Relocate = std::function<std::optional<std::filesystem::path>(const std::filesystem::path&)>;
+
+// Writes the config with the settings changed that have one right answer, and with its paths
+// leading to the copies. The sink encodes as the original was.
+void repair_config(const Input& input, const Config& config, const std::vector<DataFile>& data,
+                   const Relocate& relocate, const repair::ChangeLog& log, io::Sink& sink);
+
+}  // namespace whynan::scan

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "evidence/expectations.h"
+#include "io/compression.h"
+#include "io/source.h"
+#include "io/text.h"
+
+namespace whynan::scan {
+
+// What a config says that a file is for.
+enum class Purpose { kUnknown, kTraining, kValidation, kImages, kMasks, kYoloLabels };
+
+// One file to scan.
+struct Input {
+  std::filesystem::path path{};
+  std::string name{};  // For the report.
+  std::int64_t size = 0;
+  bool is_named = false;  // By the user or a config, and not merely found in a folder.
+  Purpose purpose = Purpose::kUnknown;
+
+  io::Compression compression = io::Compression::kNone;
+  std::optional<io::Encoding> encoding{};  // None for binary data.
+  // Its first 64 KiB or so, decompressed; and for text, decoded too. Empty for a binary `text`.
+  std::string head{};
+  std::string text{};
+
+  const Expectations* expected = nullptr;  // Never null in a reader's `scan` and `repair`.
+  bool is_deep = false;
+  std::atomic<std::int64_t>* bytes_read = nullptr;
+
+  // Decompressed.
+  io::SourcePtr open() const;
+  // Decompressed and decoded.
+  io::SourcePtr open_text() const;
+};
+
+// Reads the head of the file. Throws `io::ReadError`.
+void probe(Input& input);
+
+}  // namespace whynan::scan

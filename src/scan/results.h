@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "evidence/sample.h"
+#include "finding/report.h"
+#include "finding/tally.h"
+#include "io/read_error.h"
+#include "scan/input.h"
+
+namespace whynan::scan {
+
+// What scanning one file gave.
+struct Results {
+  Tally findings;
+  std::vector<Skipped> skipped;
+  std::int64_t items = 0;  // Records, images, rows or arrays.
+
+  // Kept by `check_sample`.
+  std::set<std::string> sample_ids;  // Only for `Purpose::kValidation`.
+  std::int64_t most_instances = 0;
+  std::vector<std::filesystem::path> images_found;
+  Tally missing_images;  // They count only if other images of the dataset are there.
+  Tally unknown_names;   // They are a cause only if there are many.
+};
+
+// Looks for the sample's image, and runs the rules for boxes, classes and images.
+void check_sample(const Input& input, Sample& sample, Results& results);
+
+// For an error that a reader can go on after, such as a record with a wrong checksum. One that
+// leaves a reader ends up here too.
+void add_error(const Input& input, const io::ReadError& error, Results& results);
+
+}  // namespace whynan::scan
