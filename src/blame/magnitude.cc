@@ -1,11 +1,11 @@
 #include "blame/magnitude.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "blame/ancestry.h"
 #include "numeric/dtype.h"
+#include "numeric/sentinel.h"
 
 namespace whynan::blame {
 namespace {
@@ -15,14 +15,6 @@ constexpr double kOutlierRatio = 1000;
 constexpr double kSentinelRatio = 4;
 // No measurement is this large, even when there is no other sample to compare it with.
 constexpr double kAbsurd = 1e18;
-
-bool is_sentinel(double element) {
-  constexpr std::array kKnown{
-      -999.0,  -999.9,  -999.25, -9999.0,      9999.0,        -99999.0,    99999.0,     -999999.0,
-      999999., -32768., -32767., 2147483647.0, -2147483648.0, 4294967295., 9.969210e36, 1e20};
-  return std::ranges::any_of(
-      kKnown, [&](double known) { return std::abs(element - known) <= 1e-6 * std::abs(known); });
-}
 
 std::optional<ValueId> largest_input(const Trace& trace, const Op& op) {
   std::optional<ValueId> largest;
