@@ -15,5 +15,7 @@ std::string_view name_of(ImageFormat format);
 // of the result. The second throws `io::ReadError` if the file cannot be opened.
 Image inspect_image(std::string_view bytes, bool is_deep);
 Image inspect_image_file(const std::filesystem::path& path, bool is_deep);
+// Never decodes. The two above also do so when an image is small enough to be constant.
+Image inspect_image_header(std::string_view bytes);
 
 }  // namespace whynan::formats
