@@ -1,0 +1,126 @@
+#include "io/paths.h"
+
+#include <fmt/core.h>
+#include <glob.h>
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+#include <set>
+
+namespace whynan::io {
+namespace {
+
+namespace fs = std::filesystem;
+using OnError = std::function<void(const fs::path&, const std::string&)>;
+
+constexpr int kMostShards = 99999;
+
+std::optional<int> shard_count(std::string_view digits) {
+  int count = 0;
+  const char* end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(std::to_address(digits.begin()), end, count);
+  if (error != std::errc() || stop != end || count < 1 || count > kMostShards) return {};
+  return count;
+}
+
+bool exists_at(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+std::vector<fs::path> globbed(const std::string& pattern) {
+  glob_t matches{};
+  std::vector<fs::path> found;
+  if (glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE | GLOB_NOSORT, nullptr, &matches) == 0) {
+    found.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
+  }
+  globfree(&matches);
+  std::ranges::sort(found);
+  return found;
+}
+
+Matches shards_of(const std::string& stem, int count, const std::string& suffix) {
+  Matches matches;
+  for (int index = 0; index < count; ++index) {
+    fs::path path = fmt::format("{}-{:05}-of-{:05}{}", stem, index, count, suffix);
+    (exists_at(path) ? matches.found : matches.missing).push_back(std::move(path));
+  }
+  return matches;
+}
+
+// The shards that are not there, of the sets that a pattern with an open shard number matched.
+std::vector<fs::path> missing_siblings(const std::vector<fs::path>& found) {
+  std::set<std::string> seen;
+  std::vector<fs::path> missing;
+  for (const fs::path& path : found) {
+    const std::string& name = path.native();
+    const std::size_t of = name.rfind("-of-");
+    if (of == std::string::npos || of < 6 || name[of - 6] != '-' || name.size() < of + 9) continue;
+    const auto count = shard_count(std::string_view(name).substr(of + 4, 5));
+    const std::string stem = name.substr(0, of - 6);
+    if (!count || !seen.insert(stem + name.substr(of)).second) continue;
+    const Matches all = shards_of(stem, *count, name.substr(of + 9));
+    // Some writers number their shards from 1.
+    const bool is_from_one = exists_at(fmt::format("{}-{:05}{}", stem, *count, name.substr(of)));
+    if (!is_from_one) missing.insert(missing.end(), all.missing.begin(), all.missing.end());
+  }
+  return missing;
+}
+
+void walk_into(const fs::path& folder, const OnError& on_error, std::set<fs::path>& visited,
+               std::vector<fs::path>& files) {
+  std::error_code error;
+  if (!visited.insert(fs::canonical(folder, error)).second) return;
+  std::vector<fs::directory_entry> entries;
+  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
+       next.increment(error)) {
+    const std::string name = next->path().filename();
+    if (!name.starts_with('.') && name != "__MACOSX" && name != "__pycache__") {
+      entries.push_back(*next);
+    }
+  }
+  if (error) on_error(folder, error.message());
+  std::sort(entries.begin(), entries.end());
+  for (const fs::directory_entry& entry : entries) {
+    if (entry.is_regular_file(error)) {
+      files.push_back(entry.path());
+    } else if (error) {
+      on_error(entry.path(), error.message());
+    } else if (entry.is_directory(error)) {
+      walk_into(entry.path(), on_error, visited, files);
+    }
+  }
+}
+
+}  // namespace
+
+Matches expand(const std::string& pattern) {
+  if (exists_at(pattern)) return {{pattern}, {}};
+  if (const std::size_t at = pattern.rfind('@'); at != std::string::npos) {
+    const std::size_t end = std::min(pattern.find('.', at), pattern.size());
+    if (const auto count = shard_count(std::string_view(pattern).substr(at + 1, end - at - 1))) {
+      return shards_of(pattern.substr(0, at), *count, pattern.substr(end));
+    }
+  }
+  Matches matches{.found = globbed(pattern)};
+  matches.missing = missing_siblings(matches.found);
+  return matches;
+}
+
+std::vector<fs::path> walk(const fs::path& folder, const OnError& on_error) {
+  std::set<fs::path> visited;
+  std::vector<fs::path> files;
+  walk_into(folder, on_error, visited, files);
+  return files;
+}
+
+std::string shown(const fs::path& path) {
+  const fs::path normal = path.lexically_normal();
+  if (normal.is_relative()) return normal;
+  std::error_code ignored;
+  const std::string below = normal.lexically_relative(fs::current_path(ignored));
+  return below.empty() || below.starts_with("..") ? normal.native() : below;
+}
+
+}  // namespace whynan::io

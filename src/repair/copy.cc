@@ -1,0 +1,185 @@
+#include "repair/copy.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "io/paths.h"
+#include "io/staging.h"
+#include "repair/plan.h"
+#include "scan/discover.h"
+
+namespace whynan::repair {
+namespace {
+
+namespace fs = std::filesystem;
+using scan::File;
+
+fs::path without_trailing_slash(const fs::path& path) {
+  return path.has_filename() ? path : path.parent_path();
+}
+
+void require_absent(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::exists(fs::symlink_status(path, ignored))) {
+    throw io::WriteError(path.native() + " exists, and whynan never overwrites");
+  }
+}
+
+std::string describe(const Change& change) {
+  const Place& place = change.place;
+  std::string text = place.file;
+  if (place.line) text += fmt::format(":{}", *place.line);
+  if (place.record) text += fmt::format(", record {}", *place.record);
+  if (place.sample) {
+    text += std::visit([](const auto& id) { return fmt::format(", sample {}", id); }, *place.sample);
+  }
+  if (!place.field.empty()) text += ", field " + place.field;
+  text += ": " + change.text;
+  std::ranges::replace(text, '\n', ' ');
+  return text + "\n";
+}
+
+// The originals by their absolute paths. Null stands for an image that an annotation led to.
+std::map<fs::path, const File*> originals_of(const scan::Scan& scan) {
+  std::map<fs::path, const File*> originals;
+  for (const File& file : scan.files) {
+    originals[scan::identity_of(file.input.path)] = &file;
+    for (const fs::path& image : file.results.images_found) {
+      originals.try_emplace(scan::identity_of(image));
+    }
+  }
+  return originals;
+}
+
+fs::path common_folder(const std::map<fs::path, const File*>& originals) {
+  const fs::path first = originals.begin()->first.parent_path();
+  const fs::path last = originals.rbegin()->first.parent_path();
+  fs::path common;
+  const auto end = std::mismatch(first.begin(), first.end(), last.begin(), last.end()).first;
+  for (auto part = first.begin(); part != end; ++part) common /= *part;
+  return common;
+}
+
+class Copier {
+ public:
+  Copier(const scan::Scan& scan, std::optional<Imputation> imputation, io::Sink& list,
+         scan::Relocate relocate)
+      : scan_(scan), imputation_(imputation), list_(list), relocate_(std::move(relocate)) {}
+
+  std::int64_t changes() const { return changes_; }
+
+  void copy(const fs::path& original, const File* file, const fs::path& target) {
+    fs::create_directories(target.parent_path());
+    const bool is_repairable = file && (file->config || (file->reader && file->reader->repair &&
+                                                         has_findings(*file)));
+    if (!is_repairable || !rewrite(*file, target)) {
+      fs::remove(target);
+      fs::copy_file(original, target);
+      fs::permissions(target, fs::perms::owner_write, fs::perm_options::add);
+    }
+  }
+
+ private:
+  bool has_findings(const File& file) const {
+    const scan::Results& results = file.results;
+    return !results.findings.is_empty() || !results.dropped.is_empty() ||
+           (scan_.has_images(file) && !results.missing_images.is_empty());
+  }
+
+  // False if the file is better copied as it is.
+  bool rewrite(const File& file, const fs::path& target) {
+    // The list is written only once the file is, and a dataset may need a million changes.
+    std::string pending;
+    std::int64_t count = 0;
+    const ChangeLog log = [&](const Change& change) {
+      pending += describe(change);
+      ++count;
+    };
+    scan::Input input = file.input;
+    bool is_dropped = false;
+    const auto plan = [&](Sample& sample) {
+      SampleEdit edit = plan_edit(input, sample, scan_.has_images(file), log);
+      const bool is_whole_file = sample.layout == Layout::kVoc || sample.layout == Layout::kYolo;
+      is_dropped = edit.drops_sample && is_whole_file;
+      return edit;
+    };
+    try {
+      scan::probe(input);
+      const io::SinkPtr stored = io::create_file(target);
+      const io::SinkPtr packed = io::compressed(*stored, input.compression);
+      const io::SinkPtr text = io::encoded(*packed, input.encoding.value_or(io::Encoding{}));
+      if (file.config) {
+        scan::repair_config(input, *file.config, scan_.data_of(file), relocate_, log, *text);
+      } else {
+        file.reader->repair(input, {plan, log, imputation_}, *text);
+      }
+      for (io::Sink* sink : {text.get(), packed.get(), stored.get()}) sink->finish();
+    } catch (const io::ReadError&) {
+      return false;  // The check of the copy will say what is left.
+    }
+    if (is_dropped) fs::remove(target);
+    list_.write(pending);
+    changes_ += count;
+    return count > 0;
+  }
+
+  const scan::Scan& scan_;
+  std::optional<Imputation> imputation_;
+  io::Sink& list_;
+  scan::Relocate relocate_;
+  std::int64_t changes_ = 0;
+};
+
+}  // namespace
+
+void require_writable(const fs::path& out) {
+  require_absent(without_trailing_slash(out));
+  const io::Staging trial(without_trailing_slash(out));
+}
+
+Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, const fs::path& out,
+                std::optional<Imputation> imputation) try {
+  const auto originals = originals_of(scan);
+  if (originals.empty()) throw io::WriteError("nothing was read");
+  const fs::path target = without_trailing_slash(out);
+  const bool is_one_file = scan.files.size() == 1 && scan.files.front().input.is_named &&
+                           out.has_filename() && (originals.size() == 1 || out.has_extension());
+  const fs::path root = common_folder(originals);
+  Copy copy{.changes_file = is_one_file ? fs::path(target.native() + ".changes.txt")
+                                        : target / "whynan-changes.txt"};
+  require_absent(copy.changes_file);
+
+  const auto relocate = [&](const fs::path& path) -> std::optional<fs::path> {
+    const fs::path below = fs::path(scan::identity_of(path)).lexically_relative(root);
+    if (is_one_file || below.empty() || *below.begin() == "..") return {};
+    return fs::path(scan::identity_of(target / below));
+  };
+  const io::Staging staging(target);
+  const fs::path staged = staging.folder() / "copy";
+  const fs::path staged_list = staging.folder() / "changes";
+  const io::SinkPtr list = io::create_file(staged_list);
+  Copier copier(scan, imputation, *list, relocate);
+  for (const auto& [original, file] : originals) {
+    if (is_one_file && !file) continue;
+    copier.copy(original, file, is_one_file ? staged : staged / original.lexically_relative(root));
+  }
+  list->finish();
+  copy.changes = copier.changes();
+  if (!fs::exists(staged)) throw io::WriteError("its only sample has to be dropped");
+
+  if (!is_one_file) fs::rename(staged_list, staged / copy.changes_file.filename());
+  io::publish(staged, target);
+  if (is_one_file) io::publish(staged_list, copy.changes_file);
+  for (const std::string& path : paths) {
+    const auto moved = relocate(path);
+    copy.paths.push_back(moved && !io::expand(*moved).found.empty() ? *moved : target);
+  }
+  return copy;
+} catch (const fs::filesystem_error& error) {
+  throw io::WriteError(fmt::format("{}: {}", io::shown(error.path1()), error.code().message()));
+}
+
+}  // namespace whynan::repair

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "repair/change.h"
+#include "scan/scan.h"
+
+namespace whynan::repair {
+
+struct Copy {
+  std::filesystem::path changes_file{};
+  std::int64_t changes = 0;
+  std::vector<std::string> paths{};  // The copies of the paths that were checked.
+};
+
+// Throws `io::WriteError` if `out` could not be written, so that a long scan is not wasted.
+void require_writable(const std::filesystem::path& out);
+
+// Writes a repaired copy of all that `scan` read from `paths`. One file gives the file `out`, with
+// the list of changes beside it; anything more gives a folder, laid out as the originals are.
+// Throws `io::WriteError`, and then leaves nothing.
+Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths,
+                const std::filesystem::path& out, std::optional<Imputation> imputation);
+
+}  // namespace whynan::repair

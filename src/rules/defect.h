@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "evidence/expectations.h"
+#include "evidence/sample.h"
+#include "finding/finding.h"
+#include "rules/rule_text.h"
+
+namespace whynan::rules {
+
+// What a repair does about a defect.
+enum class Remedy { kNone, kDropBox, kMoveBox, kDropSample, kSetSize, kSetFormat };
+
+// Something wrong with one sample. Whoever knows the file adds the place.
+struct Defect {
+  const RuleText* rule = nullptr;
+  bool is_cause = true;
+  std::string message{};
+  std::string fix{};
+  std::optional<std::size_t> box{};
+  Remedy remedy = Remedy::kNone;
+  Corners corners{};  // For `kMoveBox`.
+
+  Confidence confidence = Confidence::kProven;
+  std::string sort{};  // Keeps it apart from others of its rule.
+  // The framework drops it silently: harmless for a stray one, and a cause when there are many.
+  bool is_dropped = false;
+  std::optional<Stated> setting{};  // The one that it contradicts.
+  const Flaw* flaw = nullptr;
+};
+
+// Each adds the defects of one aspect of `sample`.
+void check_boxes(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
+void check_classes(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
+void check_structure(const Sample& sample, const Expectations& expected,
+                     std::vector<Defect>& defects);
+void check_instances(const Sample& sample, const Expectations& expected,
+                     std::vector<Defect>& defects);
+void check_image(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
+
+std::vector<Defect> defects_of(const Sample& sample, const Expectations& expected);
+
+// Those that count against the limit.
+std::int64_t instances_in(const Sample& sample, const Expectations& expected);
+// Width and height as the boxes mean them: the stated ones, or else the image's.
+std::optional<std::pair<double, double>> size_of(const Sample& sample);
+// Of the image, as the usual reader of the layout sees it.
+std::pair<std::int64_t, std::int64_t> true_size(const Image& image, Layout layout);
+
+}  // namespace whynan::rules

@@ -1,0 +1,204 @@
+#include "scan/discover.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <set>
+#include <unordered_map>
+
+#include "io/paths.h"
+#include "rules/file/damaged.h"
+
+namespace whynan::scan {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kLargestConfig = std::int64_t{4} << 20;
+constexpr std::size_t kMostImageFolders = 32;
+
+class Discovery {
+ public:
+  explicit Discovery(Scan& scan) : scan_(scan) {}
+
+  void add_argument(const std::string& argument) {
+    if (argument == "-") return add_stream(STDIN_FILENO, "<stdin>");
+    if (argument.find("://") != std::string::npos) {
+      return skip(argument, "only local paths can be read; copy it here first");
+    }
+    const io::Matches matches = io::expand(argument);
+    if (matches.found.empty()) return skip(argument, "there is no such file or folder");
+    for (const fs::path& shard : matches.missing) {
+      scan_.about_paths.findings.add(rules::missing_shard(io::shown(shard)));
+    }
+    for (const fs::path& path : matches.found) {
+      std::error_code ignored;
+      if (fs::is_directory(path, ignored)) image_folders_.insert(path);
+      if (!fs::is_fifo(path, ignored)) {
+        add_path(path, Purpose::kUnknown, nullptr);
+      } else if (const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC); descriptor >= 0) {
+        add_stream(descriptor, path);
+        ::close(descriptor);
+      } else {
+        skip(path, std::generic_category().message(errno));
+      }
+    }
+  }
+
+  // The list grows as configs name more files.
+  void read_configs() {
+    for (std::size_t next = 0; next < scan_.files.size(); ++next) {
+      File& file = scan_.files[next];
+      if (file.input.size > kLargestConfig || is_named_like_an_image(file.input.path)) continue;
+      try {
+        probe(file.input);
+        file.is_done = is_config(file.input);
+        if (file.is_done) file.config = scan_config(file.input, file.results);
+      } catch (const io::ReadError& error) {
+        file.is_done = true;
+        add_error(file.input, error, file.results);
+      }
+      file.input.head = file.input.text = {};
+      file.input.head.shrink_to_fit();
+      file.input.text.shrink_to_fit();
+      if (!file.config) continue;
+      for (const Reference& reference : file.config->references) {
+        for (const fs::path& path : reference.paths) add_path(path, reference.purpose, &file);
+      }
+    }
+  }
+
+  void assign_expectations() {
+    std::vector<const File*> configs;
+    std::vector<const Config*> label_maps;
+    for (File& file : scan_.files) {
+      if (!file.config) continue;
+      if (file.config->is_label_map) {
+        label_maps.push_back(&*file.config);
+      } else if (demands_something(file.config->expected)) {
+        configs.push_back(&file);
+      }
+    }
+    const auto complete = [&](Expectations& expected) {
+      if (label_maps.size() == 1 && expected.label_map.empty()) {
+        expected.label_map = label_maps.front()->expected.label_map;
+        expected.label_map_file = label_maps.front()->expected.label_map_file;
+      }
+      expected.image_folders.insert(expected.image_folders.end(), image_folders_.begin(),
+                                    image_folders_.end());
+    };
+    complete(scan_.without_config);
+    for (File& file : scan_.files) {
+      if (file.config) complete(file.config->expected);
+      if (!file.config && !file.governor) file.governor = nearest(configs, file);
+      const bool is_governed = file.governor && file.governor->config && !file.config;
+      file.input.expected = is_governed ? &file.governor->config->expected : &scan_.without_config;
+    }
+  }
+
+ private:
+  static bool demands_something(const Expectations& expected) {
+    return expected.trainer != Trainer::kUnknown || expected.num_classes || expected.ignore_index ||
+           !expected.label_column.empty();
+  }
+
+  // The only config there is, or the only one in the innermost folder above the file that has any.
+  static const File* nearest(const std::vector<const File*>& configs, const File& file) {
+    if (configs.size() == 1) return configs.front();
+    const std::string path = configs.empty() ? "" : identity_of(file.input.path);
+    const File* best = nullptr;
+    std::size_t best_length = 0;
+    for (const File* config : configs) {
+      const std::string folder = fs::path(identity_of(config->input.path)).parent_path() / "";
+      if (!path.starts_with(folder) || folder.size() < best_length) continue;
+      best = folder.size() > best_length ? config : nullptr;
+      best_length = folder.size();
+    }
+    return best;
+  }
+
+  void skip(const std::string& what, const std::string& why) {
+    scan_.about_paths.skipped.push_back({what, why, true});
+  }
+
+  void add_path(const fs::path& path, Purpose purpose, const File* governor) {
+    std::error_code error;
+    if (fs::is_regular_file(path, error)) return add_file(path, true, purpose, governor);
+    if (!fs::is_directory(path, error)) {
+      return skip(io::shown(path), error ? error.message() : "it is neither a file nor a folder");
+    }
+    const auto on_error = [&](const fs::path& entry, const std::string& why) {
+      skip(io::shown(entry), why);
+    };
+    for (const fs::path& found : io::walk(path, on_error)) add_file(found, false, purpose, governor);
+  }
+
+  void add_file(const fs::path& path, bool is_named, Purpose purpose, const File* governor) {
+    const auto [known, is_new] = by_identity_.try_emplace(identity_of(path));
+    if (is_new) {
+      std::error_code error;
+      const auto size = static_cast<std::int64_t>(fs::file_size(path, error));
+      known->second = &scan_.files.emplace_back(
+          File{.input = {.path = path, .name = io::shown(path), .size = error ? 0 : size}});
+    }
+    File& file = *known->second;
+    file.input.is_named = file.input.is_named || is_named;
+    if (file.input.purpose == Purpose::kUnknown || purpose == Purpose::kValidation) {
+      file.input.purpose = purpose;
+    }
+    if (!file.governor) file.governor = governor;
+    if (is_named_like_an_image(path) && purpose != Purpose::kMasks &&
+        image_folders_.size() < kMostImageFolders) {
+      image_folders_.insert(path.parent_path());
+    }
+  }
+
+  // A file is read more than once, so a stream is kept in one that has no name.
+  void add_stream(int descriptor, const std::string& name) {
+    std::FILE* spool = std::tmpfile();
+    if (spool == nullptr) return skip(name, "there is no room for a temporary copy");
+    scan_.spools.emplace_back(spool, [](std::FILE* file) { std::fclose(file); });
+    std::array<char, 1 << 16> buffer{};
+    std::int64_t size = 0;
+    ssize_t count = 0;
+    while ((count = ::read(descriptor, buffer.data(), buffer.size())) > 0 &&
+           std::fwrite(buffer.data(), static_cast<std::size_t>(count), 1, spool) == 1) {
+      size += count;
+    }
+    if (count != 0 || std::fflush(spool) != 0) {
+      return skip(name, std::generic_category().message(errno));
+    }
+    const std::string path = "/proc/self/fd/" + std::to_string(fileno(spool));
+    scan_.files.push_back({.input = {.path = path, .name = name, .size = size, .is_named = true}});
+  }
+
+  Scan& scan_;
+  std::unordered_map<std::string, File*> by_identity_;
+  std::set<fs::path> image_folders_;
+};
+
+}  // namespace
+
+bool is_named_like_an_image(const fs::path& path) {
+  constexpr std::array<std::string_view, 8> kEndings{".jpg", ".jpeg", ".png",  ".bmp",
+                                                     ".gif", ".tif",  ".tiff", ".webp"};
+  return std::ranges::count(kEndings, io::lower_case(path.extension().native())) > 0;
+}
+
+std::string identity_of(const fs::path& path) {
+  std::error_code ignored;
+  return fs::absolute(path, ignored).lexically_normal();
+}
+
+void discover(const std::vector<std::string>& paths, Scan& scan) {
+  Discovery discovery(scan);
+  for (const std::string& path : paths) discovery.add_argument(path);
+  discovery.read_configs();
+  discovery.assign_expectations();
+}
+
+}  // namespace whynan::scan

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "scan/scan.h"
+
+namespace whynan::scan {
+
+// The first pass: lists the files, reads the configs among them, and follows those to more files.
+// Each data file then has its `governor` and its expectations.
+void discover(const std::vector<std::string>& paths, Scan& scan);
+
+// Only a hint, for the order of work: formats are told by content.
+bool is_named_like_an_image(const std::filesystem::path& path);
+
+// Equal for two ways of writing one path.
+std::string identity_of(const std::filesystem::path& path);
+
+}  // namespace whynan::scan

@@ -1,0 +1,124 @@
+#include "scan/results.h"
+
+#include <algorithm>
+
+#include "formats/image.h"
+#include "io/paths.h"
+#include "rules/defect.h"
+#include "rules/file/damaged.h"
+#include "rules/wording.h"
+
+namespace whynan::scan {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+std::optional<fs::path> find_image(const Sample& sample, const Expectations& expected) {
+  const auto stated = std::ranges::find_if(sample.image_paths, is_file);
+  if (stated != sample.image_paths.end()) return *stated;
+  if (sample.name.empty() || sample.layout == Layout::kYolo) return {};
+  // Two folders with an image of this name may hold two splits, and the wrong one would mislead.
+  std::set<fs::path> found;
+  for (const fs::path& folder : expected.image_folders) {
+    for (const fs::path& name : {fs::path(sample.name), fs::path(sample.name).filename()}) {
+      if (!is_file(folder / name)) continue;
+      found.insert(fs::absolute(folder / name).lexically_normal());
+      break;
+    }
+  }
+  return found.size() == 1 ? std::optional(*found.begin()) : std::nullopt;
+}
+
+Finding finding_for(const Input& input, const Sample& sample, const rules::Defect& defect) {
+  Finding finding{.rule = std::string(defect.rule->id),
+                  .role = defect.is_cause && !defect.is_dropped ? Role::kCause : Role::kWarning,
+                  .confidence = defect.confidence,
+                  .message = defect.message,
+                  .where = {place_of(input, sample, defect)},
+                  .fixes = {{defect.fix}}};
+  if (defect.setting) finding.where.push_back(rules::place_at(defect.setting->source, "set here"));
+  if (!sample.id.empty() && !sample.name.empty()) finding.facts.emplace_back("image_id", sample.id);
+  if (defect.box && *defect.box < sample.boxes.size()) {
+    const Box& box = sample.boxes[*defect.box];
+    finding.facts.emplace_back("box", static_cast<std::int64_t>(*defect.box));
+    if (box.id) finding.facts.emplace_back("annotation_id", *box.id);
+  }
+  return finding;
+}
+
+}  // namespace
+
+std::optional<fs::path> load_image(const Input& input, Sample& sample) {
+  if (sample.image || sample.image_paths.empty()) return {};
+  auto path = find_image(sample, *input.expected);
+  if (path) sample.image = formats::inspect_image_file(*path, input.is_deep);
+  return path;
+}
+
+Place place_of(const Input& input, const Sample& sample, const rules::Defect& defect) {
+  Place place{.file = input.name, .line = sample.line, .record = sample.record};
+  if (!sample.name.empty() || !sample.id.empty()) {
+    place.sample = sample.name.empty() ? sample.id : sample.name;
+  }
+  std::string text;
+  if (defect.box && *defect.box < sample.boxes.size()) {
+    const Box& box = sample.boxes[*defect.box];
+    if (box.line) place.line = box.line;
+    text = box.text;
+  }
+  if (defect.flaw && defect.flaw->line) {
+    place.line = defect.flaw->line;
+    text = defect.flaw->text;
+  }
+  if (!text.empty()) place.excerpt = Excerpt{text};
+  place.note = defect.message;
+  return place;
+}
+
+void check_sample(const Input& input, Sample& sample, Results& results) {
+  std::optional<fs::path> image_path;
+  try {
+    image_path = load_image(input, sample);
+  } catch (const io::ReadError& error) {
+    results.skipped.push_back({"the image " + sample.name, error.what(), true});
+    sample.image_paths.clear();
+  }
+  if (image_path) results.images_found.push_back(*image_path);
+  if (input.purpose == Purpose::kValidation) results.sample_ids.insert(sample.id);
+  results.most_instances =
+      std::max(results.most_instances, rules::instances_in(sample, *input.expected));
+
+  for (const rules::Defect& defect : rules::defects_of(sample, *input.expected)) {
+    Finding finding = finding_for(input, sample, defect);
+    if (image_path && !defect.box && !defect.flaw && !defect.setting) {
+      finding.where.push_back({.file = io::shown(*image_path), .note = "the image"});
+    }
+    Tally& tally = defect.is_dropped                   ? results.dropped
+                   : finding.rule == kMissingImageRule ? results.missing_images
+                                                       : results.findings;
+    tally.add(std::move(finding), defect.sort);
+  }
+}
+
+void add_error(const Input& input, const io::ReadError& error, Results& results) {
+  const Place place{.file = input.name, .line = error.line, .record = error.record};
+  switch (error.kind) {
+    case io::ReadError::Kind::kCorrupt:
+      return results.findings.add(rules::corrupt_file(place, error.what()));
+    case io::ReadError::Kind::kTruncated:
+      return results.findings.add(rules::truncated_file(place, error.what()));
+    case io::ReadError::Kind::kUnchecked:
+      break;
+  }
+  std::string what = input.name;
+  if (error.line) what += ":" + std::to_string(*error.line);
+  if (error.record) what += ", record " + std::to_string(*error.record);
+  results.skipped.push_back({what, error.what(), true});
+}
+
+}  // namespace whynan::scan

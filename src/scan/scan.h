@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "finding/report.h"
+#include "scan/configs.h"
+#include "scan/reader.h"
+
+namespace whynan::scan {
+
+struct Options {
+  bool is_deep = false;
+  int jobs = 0;  // 0 for one on each core.
+  std::vector<Reader> lent_readers{};
+  // Called about ten times a second on the calling thread. It may throw, to call the scan off.
+  std::function<void(std::int64_t done, std::int64_t total)> on_progress{};
+};
+
+struct File {
+  Input input{};
+  const Reader* reader = nullptr;  // Null for a config, and for a file of no known format.
+  std::optional<Config> config{};  // What it says, if it is a config.
+  const File* governor = nullptr;  // The config that its data is checked against.
+  bool is_done = false;
+  Results results{};
+};
+
+// It holds pointers into itself, so it stays where it is made.
+struct Scan {
+  std::vector<Reader> readers;
+  std::deque<File> files;
+  Expectations without_config;
+  Results about_paths;  // What is wrong with the paths themselves.
+  std::vector<std::shared_ptr<void>> spools;  // Temporary copies of streams.
+
+  std::vector<DataFile> data_of(const File& config) const;
+  // Whether any image of the dataset that this file belongs to was found.
+  bool has_images(const File& file) const;
+  std::set<std::string> datasets_with_images;
+};
+
+// Two passes: the configs, which give the limits and lead to more files, and then the data.
+std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& options);
+
+Report report_of(const Scan& scan);
+
+}  // namespace whynan::scan

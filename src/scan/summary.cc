@@ -1,0 +1,108 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "finding/order.h"
+#include "scan/scan.h"
+
+namespace whynan::scan {
+namespace {
+
+// More than this many are no slip of the hand: a whole class or split is lost.
+constexpr std::int64_t kMostStrays = 7;
+
+std::int64_t count_of(const Finding& finding) {
+  const auto count = std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
+  return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
+}
+
+// A file that cannot be read stops a run before any setting or value can matter.
+int rank_of_kind(const Finding& finding) {
+  constexpr std::array<std::string_view, 6> kOrder{"file/",  "limit/",  "label/",
+                                                   "input/", "config/", "norm/"};
+  const auto is_kind = [&](std::string_view kind) { return finding.rule.starts_with(kind); };
+  return static_cast<int>(std::ranges::find_if(kOrder, is_kind) - kOrder.begin());
+}
+
+std::string first_and_rest(const std::vector<std::string>& names) {
+  return names.size() == 1 ? names.front()
+                           : fmt::format("{} and {} more", names.front(), names.size() - 1);
+}
+
+std::vector<FilesRead> files_read(const Scan& scan) {
+  std::map<std::string, FilesRead> by_format;
+  for (const File& file : scan.files) {
+    if (!file.reader && !file.config) continue;
+    const std::string& format = file.config ? file.config->format : file.reader->format;
+    FilesRead& read = by_format[format];
+    read.format = format;
+    ++read.files;
+    if (file.reader) {
+      read.items += file.results.items;
+      read.unit = file.reader->items;
+    }
+  }
+  std::vector<FilesRead> files;
+  files.reserve(by_format.size());
+  for (auto& [format, read] : by_format) files.push_back(std::move(read));
+  return files;
+}
+
+}  // namespace
+
+Report report_of(const Scan& scan) {
+  Report report{.files = files_read(scan), .skipped = scan.about_paths.skipped};
+  Tally findings = scan.about_paths.findings;
+  Tally dropped;
+  std::vector<std::string> unknown;
+  std::vector<std::string> without_images;
+  bool has_read_any = false;
+  for (const File& file : scan.files) {
+    const Results& results = file.results;
+    findings.merge(results.findings);
+    dropped.merge(results.dropped);
+    if (scan.has_images(file)) {
+      findings.merge(results.missing_images);
+    } else if (!results.missing_images.is_empty()) {
+      without_images.push_back(file.input.name);
+    }
+    report.skipped.insert(report.skipped.end(), results.skipped.begin(), results.skipped.end());
+    const bool is_known =
+        file.reader || file.config || !results.findings.is_empty() || !results.skipped.empty();
+    has_read_any = has_read_any || is_known;
+    if (is_known || !file.is_done) continue;
+    if (!file.input.is_named) {
+      unknown.push_back(file.input.name);
+    } else {
+      const char* why = file.input.size == 0 ? "it is empty" : "it is no dataset or config that whynan reads";
+      report.skipped.push_back({file.input.name, why, true});
+    }
+  }
+  if (!without_images.empty()) {
+    report.skipped.push_back({"the images of " + first_and_rest(without_images),
+                              "none of them was found; name their folder to check them too"});
+  }
+  if (!unknown.empty()) {
+    report.skipped.push_back(
+        {first_and_rest(unknown), "no dataset or config that whynan reads", !has_read_any});
+  } else if (scan.files.empty() && report.skipped.empty()) {
+    report.skipped.push_back({"anything", "the folder holds no files", true});
+  }
+
+  report.findings = findings.findings();
+  for (Finding& finding : dropped.findings()) {
+    if (count_of(finding) > kMostStrays) finding.role = Role::kCause;
+    report.findings.push_back(std::move(finding));
+  }
+  for (Finding& finding : report.findings) {
+    Place& main = finding.where.front();
+    if (finding.message.ends_with(main.note)) main.note.clear();
+  }
+  sort_keeping_ties(report.findings, [](const Finding& finding) {
+    return std::tuple(finding.role, finding.confidence, rank_of_kind(finding));
+  });
+  return report;
+}
+
+}  // namespace whynan::scan
