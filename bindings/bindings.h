@@ -10,6 +10,7 @@ namespace nb = nanobind;
 void bind_stats(nb::module_& m);
 void bind_report(nb::module_& m);
 void bind_command(nb::module_& m);
+void bind_check(nb::module_& m);
 void bind_evidence(nb::module_& m);
 void bind_investigation(nb::module_& m);
 void bind_tape(nb::module_& m);

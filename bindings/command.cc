@@ -46,6 +46,8 @@ void bind_command(nb::module_& m) {
       .def_prop_ro("arguments", &arguments_of)
       .def_prop_ro("json_path", [](const cli::Run& run) { return to_bytes(run.json_path); });
 
+  const nb::class_<cli::Check> check(m, "Check");
+
   m.def("parse_command", &parse_command, "arguments"_a);
   m.def("refusal", &cli::refusal, "problem"_a, "hint"_a);
   m.def("version", &cli::version);

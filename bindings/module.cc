@@ -9,6 +9,7 @@ NB_MODULE(_core, m) {
   bind_stats(m);
   bind_report(m);
   bind_command(m);
+  bind_check(m);
   bind_evidence(m);
   bind_investigation(m);
   bind_tape(m);

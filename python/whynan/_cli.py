@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 
 from whynan import _core
 from whynan._boot.facts import encodable
+from whynan._check.lent import lent_readers
 from whynan._run.launcher import run
 from whynan._run.output import RefusedError, write_text
 
@@ -18,10 +20,19 @@ def main() -> int:
     command = _core.parse_command([os.fsencode(argument) for argument in sys.argv[1:]])
     if isinstance(command, _core.Reply):
         return _print(command)
+    if isinstance(command, _core.Check):
+        return _check(command)
     try:
         return run(command)
     except RefusedError as refused:
         return _print(_core.refusal(encodable(refused.problem), encodable(refused.hint)))
+
+
+def _check(command: _core.Check) -> int:
+    try:
+        return _core.run_check(command, lent_readers())
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
 def _print(reply: _core.Reply) -> int:

@@ -22,7 +22,8 @@ namespace {
 namespace fs = std::filesystem;
 
 bool print(std::FILE* stream, std::string_view text) {
-  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
+         std::fflush(stream) == 0;
 }
 
 int refuse(const std::string& problem) {
@@ -68,10 +69,9 @@ void require_report_path(const std::string& path) {
 }
 
 std::string describe_copy(const Check& command, const repair::Copy& copy, const Report& again) {
-  std::string text = fmt::format("wrote {} with {} change{}, listed in {}\n",
-                                 report::printable(command.fix_path), copy.changes,
-                                 copy.changes == 1 ? "" : "s",
-                                 report::printable(copy.changes_file.native()));
+  std::string text = fmt::format(
+      "wrote {} with {} change{}, listed in {}\n", report::printable(command.fix_path),
+      copy.changes, copy.changes == 1 ? "" : "s", report::printable(copy.changes_file.native()));
   if (verdict_of(again) != Verdict::kFailing) return text + "the copy has no cause of failure\n";
   text += "the copy still fails, as these have no one right answer:\n";
   for (const Finding& finding : again.findings) {
@@ -102,7 +102,8 @@ int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
   };
   try {
     if (is_json_in_file) require_report_path(now_writing("the report", command.json_path));
-    if (!command.fix_path.empty()) repair::require_writable(now_writing("the copy", command.fix_path));
+    if (!command.fix_path.empty())
+      repair::require_writable(now_writing("the copy", command.fix_path));
 
     const auto scanned = run(command.paths);
     const Report report = scan::report_of(*scanned);

@@ -17,6 +17,7 @@ namespace {
 using Arguments = std::span<const std::string>;
 
 constexpr std::string_view kUsage = R"(Usage: whynan run [OPTIONS] SCRIPT [ARGS]
+       whynan check [OPTIONS] PATH...
        whynan explain [RULE]
 )";
 
@@ -31,6 +32,12 @@ every Python process that the command starts, such as those of torchrun or a she
 
 Exit status: 0 healthy, 1 a numeric failure was found, 2 whynan could not do the job, or
 the script's own status if it failed for another reason.)";
+
+constexpr std::string_view kCheckFooter =
+    R"(A PATH is a dataset or a config: a file, a folder, a glob, name@N for N shards, or - for
+standard input. Formats are told by content, and the paths in a config are followed.
+
+Exit status: 0 healthy, 1 a cause of failure was found, 2 something could not be checked.)";
 
 // CLI11 cannot derive a usage line for arguments that it is never shown.
 class UsageFormatter : public CLI::Formatter {
@@ -54,6 +61,8 @@ class Parser {
     json_ = run_verb_->add_option("--json", run_.json_path, "Also write the report as JSON");
     json_->type_name("FILE");
 
+    add_check();
+
     explain_verb_ = app_.add_subcommand("explain", "List the rules, or explain one");
     explain_verb_->add_option("RULE", rule_, "A rule as KIND/name, or a KIND to list its rules");
 
@@ -65,10 +74,10 @@ class Parser {
   Command parse(Arguments arguments) {
     if (arguments.empty()) return Reply{app_.help(), kCannotDo};
     const std::string& verb = arguments.front();
-    if (!verb.starts_with('-') && verb != "run" && verb != "explain") {
+    if (!verb.starts_with('-') && verb != "run" && verb != "check" && verb != "explain") {
       return refusal(fmt::format("unknown command '{}'", verb),
                      verb.ends_with(".py") ? "to watch a script: whynan run " + verb
-                                           : "the commands are `run` and `explain`");
+                                           : "the commands are `run`, `check` and `explain`");
     }
 
     const Arguments ours = verb == "run" ? arguments.first(end_of_options(arguments)) : arguments;
@@ -79,15 +88,51 @@ class Parser {
     } catch (const CLI::CallForVersion& request) {
       return Reply{fmt::format("{}\n", request.what())};
     } catch (const CLI::ParseError& error) {
+      const bool has_options = verb == "run" || verb == "check";
       return refusal(error.what(),
-                     verb == "run" ? "see `whynan run --help`" : "see `whynan --help`");
+                     fmt::format("see `whynan {}--help`", has_options ? verb + " " : ""));
     }
     if (verb == "run") return finish_run(arguments.subspan(ours.size()));
+    if (verb == "check") return finish_check();
     if (explain_verb_->parsed()) return explain(rule_);
     return refusal("expected a command", "see `whynan --help`");
   }
 
  private:
+  void add_check() {
+    CLI::App* verb =
+        app_.add_subcommand("check", "Find the bad record or setting in data and configs");
+    verb->footer(std::string(kCheckFooter));
+    verb->add_option("PATH", check_.paths, "What to check")->required()->type_name("");
+    verb->add_option("--json", check_.json_path,
+                     "Also write the report as JSON; - for standard output")
+        ->type_name("FILE");
+    CLI::Option* fix = verb->add_option("--fix", check_.fix_path,
+                                        "Write a repaired copy, which must not exist yet");
+    fix->type_name("OUT");
+    verb->add_option("--impute", imputation_, "Fill missing values: mean, median or most-frequent")
+        ->type_name("HOW")
+        ->needs(fix);
+    verb->add_flag("--deep", check_.is_deep, "Decode every image in full");
+    jobs_ =
+        verb->add_option("--jobs", check_.jobs, "Threads to use; by default, one for each core");
+    jobs_->type_name("N");
+  }
+
+  Command finish_check() {
+    if (jobs_->count() > 0 && (check_.jobs < 1 || check_.jobs > 1024)) {
+      return refusal(fmt::format("--jobs expects 1 to 1024, found {}", check_.jobs));
+    }
+    if (imputation_ == "mean") check_.imputation = repair::Imputation::kMean;
+    if (imputation_ == "median") check_.imputation = repair::Imputation::kMedian;
+    if (imputation_ == "most-frequent") check_.imputation = repair::Imputation::kMostFrequent;
+    if (!imputation_.empty() && !check_.imputation) {
+      return refusal(
+          fmt::format("--impute expects mean, median or most-frequent, found '{}'", imputation_));
+    }
+    return check_;
+  }
+
   // Where the user's own command line starts. CLI11 never sees it, so it cannot alter it.
   std::size_t end_of_options(Arguments arguments) const {
     std::size_t index = 1;
@@ -136,7 +181,10 @@ class Parser {
   CLI::App* run_verb_ = nullptr;
   CLI::App* explain_verb_ = nullptr;
   CLI::Option* json_ = nullptr;
+  CLI::Option* jobs_ = nullptr;
   Run run_;
+  Check check_;
+  std::string imputation_;
   std::string rule_;
 };
 

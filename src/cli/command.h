@@ -1,10 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
+
+#include "repair/change.h"
 
 namespace whynan::cli {
 
@@ -28,7 +31,16 @@ struct Run {
   std::string json_path{};  // Empty for none.
 };
 
-using Command = std::variant<Reply, Run>;
+struct Check {
+  std::vector<std::string> paths{};  // Never empty.
+  std::string json_path{};           // Empty for none, and "-" for standard output.
+  std::string fix_path{};
+  std::optional<repair::Imputation> imputation{};
+  bool is_deep = false;
+  int jobs = 0;
+};
+
+using Command = std::variant<Reply, Run, Check>;
 
 // `arguments` leaves out the program's name. Bad usage is a `Reply`, never an exception.
 Command parse(std::span<const std::string> arguments);

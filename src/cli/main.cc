@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "cli/check.h"
 #include "cli/command.h"
 
 namespace whynan::cli {
@@ -32,7 +33,9 @@ int main(int argc, char** argv) {
   namespace cli = whynan::cli;
   try {
     const std::vector<std::string> arguments(argv + (argc > 0 ? 1 : 0), argv + argc);
-    return cli::print(cli::reply_to(cli::parse(arguments)));
+    const cli::Command command = cli::parse(arguments);
+    if (const auto* check = std::get_if<cli::Check>(&command)) return cli::check(*check);
+    return cli::print(cli::reply_to(command));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "whynan: error: %s\n", error.what());
     return cli::kCannotDo;

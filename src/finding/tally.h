@@ -22,6 +22,8 @@ class Tally {
   void add(Finding finding, const std::string& sort = {}, std::int64_t count = 1);
   void merge(Tally other);
 
+  bool is_empty() const { return groups_.empty(); }
+
   // Each has the fact `count`.
   std::vector<Finding> findings() const;
 

@@ -147,9 +147,9 @@ bool looks_like_text(std::string_view text) {
 
 std::optional<Encoding> encoding_of(std::string_view head) {
   head = head.substr(0, 4096);
-  for (const Encoding marked : {Encoding{4, false, true}, Encoding{4, true, true},
-                                Encoding{2, false, true}, Encoding{2, true, true},
-                                Encoding{1, false, true}}) {
+  for (const Encoding marked :
+       {Encoding{4, false, true}, Encoding{4, true, true}, Encoding{2, false, true},
+        Encoding{2, true, true}, Encoding{1, false, true}}) {
     if (head.starts_with(mark_of(marked)) && looks_like_text(decode_head(head, marked))) {
       return marked;
     }
@@ -187,7 +187,8 @@ std::string as_utf8(std::string_view text) {
   if (rest.empty()) return std::string(text);
 
   // Windows-1252 is Latin-1 but for these 32.
-  constexpr std::u16string_view kFrom0x80 = u"€\u0081‚ƒ„…†‡ˆ‰Š‹Œ\u008dŽ\u008f\u0090‘’“”•–—˜™š›œ\u009džŸ";
+  constexpr std::u16string_view kFrom0x80 =
+      u"€\u0081‚ƒ„…†‡ˆ‰Š‹Œ\u008dŽ\u008f\u0090‘’“”•–—˜™š›œ\u009džŸ";
   std::string converted;
   for (const char letter : text) {
     const auto byte = static_cast<unsigned char>(letter);

@@ -59,7 +59,9 @@ class MemorySource : public Source {
 
 }  // namespace
 
-SourcePtr open_file(const std::filesystem::path& path) { return std::make_unique<FileSource>(path); }
+SourcePtr open_file(const std::filesystem::path& path) {
+  return std::make_unique<FileSource>(path);
+}
 
 SourcePtr open_memory(std::string_view bytes) { return std::make_unique<MemorySource>(bytes); }
 

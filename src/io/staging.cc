@@ -44,7 +44,8 @@ Staging::~Staging() {
 
 void publish(const fs::path& staged, const fs::path& target) {
   flush_to_disk(staged);
-  if (::renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, target.c_str(), RENAME_NOREPLACE) == 0) return;
+  if (::renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, target.c_str(), RENAME_NOREPLACE) == 0)
+    return;
   // Some network file systems do not know the flag.
   if (errno != EINVAL && errno != ENOSYS) fail();
   std::error_code ignored;

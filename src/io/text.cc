@@ -43,8 +43,10 @@ std::optional<Line> LineReader::next() {
   while (true) {
     const std::string_view rest = std::string_view(buffer_).substr(start_);
     const std::string_view fresh = rest.substr(searched);
-    const auto length = searched + static_cast<std::size_t>(
-        std::ranges::find_if(fresh, [](char c) { return c == '\n' || c == '\r'; }) - fresh.begin());
+    const auto length =
+        searched + static_cast<std::size_t>(
+                       std::ranges::find_if(fresh, [](char c) { return c == '\n' || c == '\r'; }) -
+                       fresh.begin());
     // A carriage return at the very end may yet be followed by a line feed.
     if (length + 1 < rest.size() || is_drained_) {
       if (rest.empty()) return {};

@@ -34,7 +34,8 @@ std::string describe(const Change& change) {
   if (place.line) text += fmt::format(":{}", *place.line);
   if (place.record) text += fmt::format(", record {}", *place.record);
   if (place.sample) {
-    text += std::visit([](const auto& id) { return fmt::format(", sample {}", id); }, *place.sample);
+    text +=
+        std::visit([](const auto& id) { return fmt::format(", sample {}", id); }, *place.sample);
   }
   if (!place.field.empty()) text += ", field " + place.field;
   text += ": " + change.text;
@@ -73,8 +74,8 @@ class Copier {
 
   void copy(const fs::path& original, const File* file, const fs::path& target) {
     fs::create_directories(target.parent_path());
-    const bool is_repairable = file && (file->config || (file->reader && file->reader->repair &&
-                                                         has_findings(*file)));
+    const bool is_repairable =
+        file && (file->config || (file->reader && file->reader->repair && has_findings(*file)));
     if (!is_repairable || !rewrite(*file, target)) {
       fs::remove(target);
       fs::copy_file(original, target);

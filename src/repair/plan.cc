@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/image.h"
 #include "rules/defect.h"
 #include "rules/wording.h"
 #include "scan/results.h"
@@ -15,7 +16,8 @@ namespace {
 using rules::Defect;
 using rules::Remedy;
 
-std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& sample, bool has_images) {
+std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& sample,
+                                    bool has_images) {
   std::vector<Defect> defects = rules::defects_of(sample, *input.expected);
   std::erase_if(defects, [&](const Defect& defect) {
     const bool is_excused = !has_images && defect.rule->id == scan::kMissingImageRule;
@@ -60,7 +62,7 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, bool has_images,
   std::map<std::size_t, Corners> moves;
   for (const Defect& defect : defects) {
     if (defect.remedy == Remedy::kSetFormat && sample.image) {
-      edit.format = io::lower_case(name_of(sample.image->format));
+      edit.format = io::lower_case(formats::name_of(sample.image->format));
       note(defect, "stated the true format");
     } else if (defect.remedy == Remedy::kMoveBox && defect.box && !drops.contains(*defect.box)) {
       const Corners& to = moves[*defect.box] = defect.corners;

@@ -96,6 +96,13 @@ Json encode(const Skipped& skipped) {
           {"unchecked", skipped.unchecked}};
 }
 
+Json encode(const FilesRead& read) {
+  return {{"format", encode(read.format)},
+          {"files", read.files},
+          {"items", read.items},
+          {"unit", read.unit}};
+}
+
 Json encode(const Finding& finding);
 
 template <typename Item>
@@ -226,6 +233,13 @@ void decode(const Node& node, Fix& fix) {
   decode(node["verified"], fix.verified);
 }
 
+void decode(const Node& node, FilesRead& read) {
+  decode(node["format"], read.format);
+  decode(node["files"], read.files);
+  decode(node["items"], read.items);
+  decode(node["unit"], read.unit);
+}
+
 void decode(const Node& node, Skipped& skipped) {
   decode(node["what"], skipped.what);
   decode(node["why"], skipped.why);
@@ -269,13 +283,14 @@ Json parse(std::string_view text) {
 }  // namespace
 
 std::string to_json(const Report& report) {
-  const Json json = {
+  Json json = {
       {"schema", kSchema},
       {"verdict", name_of(verdict_of(report))},
       {"script_exit", report.script_exit ? Json(*report.script_exit) : Json()},
       {"findings", encode(report.findings)},
       {"read", {{"steps", report.steps}, {"evaluation_batches", report.evaluation_batches}}},
       {"skipped", encode(report.skipped)}};
+  if (report.files) json["read"]["files"] = encode(*report.files);
   return json.dump(2) + "\n";
 }
 
@@ -291,6 +306,7 @@ Report from_json(std::string_view text) {
   decode(root["findings"], report.findings);
   decode(root["read"]["steps"], report.steps);
   decode(root["read"]["evaluation_batches"], report.evaluation_batches);
+  if (root["read"].has("files")) decode(root["read"]["files"], report.files.emplace());
   decode(root["skipped"], report.skipped);
   return report;
 }

@@ -40,7 +40,25 @@ std::string skipped_text(std::vector<Skipped> all, Style style) {
   return text;
 }
 
+std::string files_text(const std::vector<FilesRead>& files) {
+  std::vector<std::string> parts;
+  for (const FilesRead& read : files) {
+    parts.push_back(fmt::format("{} {}", read.files, read.format));
+    if (!read.unit.empty() && read.items != read.files) {
+      parts.back() += fmt::format(" ({} {})", read.items, read.unit);
+    }
+  }
+  if (parts.empty()) return "";
+  const auto lines = wrap(fmt::format("{}", fmt::join(parts, ", ")), kColumns - 6);
+  return fmt::format("read: {}\n", fmt::join(lines, "\n      "));
+}
+
 std::string what_was_checked(const Report& report) {
+  if (report.files) {
+    std::int64_t count = 0;
+    for (const FilesRead& read : *report.files) count += read.files;
+    return counted(count, "file", "files") + " checked";
+  }
   std::vector<std::string> parts;
   if (report.steps > 0 || report.evaluation_batches == 0) {
     parts.push_back(counted(report.steps, "step", "steps"));
@@ -79,6 +97,7 @@ std::string to_terminal(const Report& report, bool colour) {
   const Style style{colour};
   std::string text;
   for (const Finding& finding : report.findings) text += finding_text(finding, style) + "\n";
+  if (report.files) text += files_text(*report.files);
   return text + skipped_text(report.skipped, style) + verdict_line(report, style);
 }
 

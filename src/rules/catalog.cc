@@ -8,7 +8,11 @@
 namespace whynan::rules {
 
 std::vector<RuleText> catalog() {
-  std::vector<RuleText> texts = step_rule_texts();
+  std::vector<RuleText> texts;
+  for (const auto family : {step_rule_texts, sample_rule_texts, record_rule_texts, image_rule_texts,
+                            array_rule_texts, table_rule_texts, config_rule_texts}) {
+    std::ranges::copy(family(), std::back_inserter(texts));
+  }
   texts.push_back(no_step_seen_text());
   texts.push_back(script_crashed_text());
   std::ranges::sort(texts, {}, &RuleText::id);

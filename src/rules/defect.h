@@ -34,7 +34,8 @@ struct Defect {
 
 // Each adds the defects of one aspect of `sample`.
 void check_boxes(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
-void check_classes(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
+void check_classes(const Sample& sample, const Expectations& expected,
+                   std::vector<Defect>& defects);
 void check_structure(const Sample& sample, const Expectations& expected,
                      std::vector<Defect>& defects);
 void check_instances(const Sample& sample, const Expectations& expected,

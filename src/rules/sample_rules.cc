@@ -37,7 +37,8 @@ std::vector<RuleText> sample_rule_texts() {
 
 std::vector<Defect> defects_of(const Sample& sample, const Expectations& expected) {
   std::vector<Defect> defects;
-  for (const auto check : {check_structure, check_image, check_boxes, check_classes, check_instances}) {
+  for (const auto check :
+       {check_structure, check_image, check_boxes, check_classes, check_instances}) {
     check(sample, expected, defects);
   }
   return defects;

@@ -40,7 +40,8 @@ class Discovery {
       if (fs::is_directory(path, ignored)) image_folders_.insert(path);
       if (!fs::is_fifo(path, ignored)) {
         add_path(path, Purpose::kUnknown, nullptr);
-      } else if (const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC); descriptor >= 0) {
+      } else if (const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+                 descriptor >= 0) {
         add_stream(descriptor, path);
         ::close(descriptor);
       } else {
@@ -134,7 +135,8 @@ class Discovery {
     const auto on_error = [&](const fs::path& entry, const std::string& why) {
       skip(io::shown(entry), why);
     };
-    for (const fs::path& found : io::walk(path, on_error)) add_file(found, false, purpose, governor);
+    for (const fs::path& found : io::walk(path, on_error))
+      add_file(found, false, purpose, governor);
   }
 
   void add_file(const fs::path& path, bool is_named, Purpose purpose, const File* governor) {

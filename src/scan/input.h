@@ -40,6 +40,9 @@ struct Input {
   io::SourcePtr open_text() const;
 };
 
+// Thrown by a read once the scan has been called off.
+class Cancelled : public std::exception {};
+
 // Reads the head of the file. Throws `io::ReadError`.
 void probe(Input& input);
 

@@ -13,6 +13,10 @@
 #include "io/read_error.h"
 #include "scan/input.h"
 
+namespace whynan::rules {
+struct Defect;
+}
+
 namespace whynan::scan {
 
 // What scanning one file gave.
@@ -26,8 +30,14 @@ struct Results {
   std::int64_t most_instances = 0;
   std::vector<std::filesystem::path> images_found;
   Tally missing_images;  // They count only if other images of the dataset are there.
-  Tally unknown_names;   // They are a cause only if there are many.
+  Tally dropped;         // What a framework drops silently is a cause only if there is much of it.
 };
+
+inline constexpr std::string_view kMissingImageRule = "file/missing-image";
+
+// Looks for the image that a sample names, and inspects it. Returns where it was found.
+std::optional<std::filesystem::path> load_image(const Input& input, Sample& sample);
+Place place_of(const Input& input, const Sample& sample, const rules::Defect& defect);
 
 // Looks for the sample's image, and runs the rules for boxes, classes and images.
 void check_sample(const Input& input, Sample& sample, Results& results);

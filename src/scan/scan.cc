@@ -152,10 +152,12 @@ std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& 
     for (const auto& image : file.results.images_found) seen.insert(identity_of(image));
     if (!file.results.images_found.empty()) scan->datasets_with_images.insert(dataset_of(file));
   }
-  pool.scan_all(waiting(*scan, [&](const Input& it) { return !seen.contains(identity_of(it.path)); }));
+  pool.scan_all(
+      waiting(*scan, [&](const Input& it) { return !seen.contains(identity_of(it.path)); }));
 
   for (File& file : scan->files) {
-    if (file.config) check_against_data(file.input, *file.config, scan->data_of(file), file.results);
+    if (file.config)
+      check_against_data(file.input, *file.config, scan->data_of(file), file.results);
   }
   return scan;
 }

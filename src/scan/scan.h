@@ -36,7 +36,7 @@ struct Scan {
   std::vector<Reader> readers;
   std::deque<File> files;
   Expectations without_config;
-  Results about_paths;  // What is wrong with the paths themselves.
+  Results about_paths;                        // What is wrong with the paths themselves.
   std::vector<std::shared_ptr<void>> spools;  // Temporary copies of streams.
 
   std::vector<DataFile> data_of(const File& config) const;

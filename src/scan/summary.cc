@@ -13,7 +13,8 @@ namespace {
 constexpr std::int64_t kMostStrays = 7;
 
 std::int64_t count_of(const Finding& finding) {
-  const auto count = std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
+  const auto count =
+      std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
   return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
 }
 
@@ -75,7 +76,8 @@ Report report_of(const Scan& scan) {
     if (!file.input.is_named) {
       unknown.push_back(file.input.name);
     } else {
-      const char* why = file.input.size == 0 ? "it is empty" : "it is no dataset or config that whynan reads";
+      const char* why =
+          file.input.size == 0 ? "it is empty" : "it is no dataset or config that whynan reads";
       report.skipped.push_back({file.input.name, why, true});
     }
   }

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "formats/image.h"
 #include "io/text.h"
 #include "rules/defect.h"
 
@@ -63,9 +64,10 @@ Correct the name or the stated format, or convert the image.
 namespace {
 
 void check_format(const Sample& sample, const Image& image, std::vector<Defect>& defects) {
-  const std::string_view format = name_of(image.format);
+  const std::string_view format = formats::name_of(image.format);
   const bool is_decodable = image.format != ImageFormat::kTiff &&
-                            image.format != ImageFormat::kHeif && image.format != ImageFormat::kWebp;
+                            image.format != ImageFormat::kHeif &&
+                            image.format != ImageFormat::kWebp;
   if (sample.layout == Layout::kRecords && !is_decodable) {
     defects.push_back(
         {.rule = &kUnsupportedImage,
@@ -94,12 +96,13 @@ void check_size(const Sample& sample, std::vector<Defect>& defects) {
   const std::pair stated(*sample.stated_width, *sample.stated_height);
   const bool is_known = sample.image && sample.image->width > 0;
   const bool is_empty = stated.first <= 0 || stated.second <= 0;
-  Defect defect{.rule = &kWrongImageSize,
-                // TensorFlow goes by the decoded image.
-                .is_cause = sample.layout != Layout::kRecords,
-                .message = fmt::format("an image is stated as {} x {}", stated.first, stated.second),
-                .fix = "State the true size, and check that the boxes were drawn at that size.",
-                .remedy = is_known ? Remedy::kSetSize : Remedy::kDropSample};
+  Defect defect{
+      .rule = &kWrongImageSize,
+      // TensorFlow goes by the decoded image.
+      .is_cause = sample.layout != Layout::kRecords,
+      .message = fmt::format("an image is stated as {} x {}", stated.first, stated.second),
+      .fix = "State the true size, and check that the boxes were drawn at that size.",
+      .remedy = is_known ? Remedy::kSetSize : Remedy::kDropSample};
   if (!sample.image || !is_known) {
     if (is_empty && defect.is_cause) defects.push_back(std::move(defect));
     return;
@@ -109,10 +112,11 @@ void check_size(const Sample& sample, std::vector<Defect>& defects) {
   if (stated == size) return;
   defect.message += fmt::format(", but is {} x {}", size.first, size.second);
   if (image.is_turned() && stated == std::pair(size.second, size.first)) {
-    defect.message += fmt::format(" {} its EXIF orientation ({}) is applied",
-                                  sample.layout == Layout::kRecords ? "unless" : "once",
-                                  image.orientation);
-    defect.fix = "Turn the pixels or the boxes so that they agree, and remove the EXIF orientation.";
+    defect.message +=
+        fmt::format(" {} its EXIF orientation ({}) is applied",
+                    sample.layout == Layout::kRecords ? "unless" : "once", image.orientation);
+    defect.fix =
+        "Turn the pixels or the boxes so that they agree, and remove the EXIF orientation.";
     defect.sort = "turned";
     // Only readers of COCO are known to apply it.
     defect.is_cause = sample.layout == Layout::kCoco;

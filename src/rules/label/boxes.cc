@@ -128,7 +128,8 @@ class BoxCheck {
       const double side = i % 2 == 0 ? width : height;
       corners_[i] = is_in_pixels ? corners_[i] / side : corners_[i] * side;
     }
-    add(kWrongUnits, is_in_pixels ? "is in pixels, not from 0 to 1" : "is from 0 to 1, not in pixels",
+    add(kWrongUnits,
+        is_in_pixels ? "is in pixels, not from 0 to 1" : "is from 0 to 1, not in pixels",
         is_in_pixels ? "Divide x by the image's width, and y by its height."
                      : "Multiply x by the image's width, and y by its height.",
         size_ ? Remedy::kMoveBox : Remedy::kDropBox);
@@ -180,9 +181,9 @@ class BoxCheck {
 
     const bool is_wholly_outside = corners_[0] == corners_[2] || corners_[1] == corners_[3];
     const double rounding = size_ ? kRoundingPixels / std::min(size_->first, size_->second) : 0;
-    const std::string image =
-        sample_.is_normalised ? "the image"
-                              : fmt::format("the {} x {} image", number(width), number(height));
+    const std::string image = sample_.is_normalised
+                                  ? "the image"
+                                  : fmt::format("the {} x {} image", number(width), number(height));
     Defect& defect = add(kBoxOutsideImage,
                          (is_wholly_outside ? "lies wholly outside " : "reaches outside ") + image,
                          "Check the image's stated size, then clip the box to it.",
@@ -201,7 +202,8 @@ class BoxCheck {
   }
 
   static bool is_refused_by_yolo(const Corners& box) {
-    const Corners row{(box[0] + box[2]) / 2, (box[1] + box[3]) / 2, box[2] - box[0], box[3] - box[1]};
+    const Corners row{(box[0] + box[2]) / 2, (box[1] + box[3]) / 2, box[2] - box[0],
+                      box[3] - box[1]};
     return std::ranges::any_of(row, [](double value) { return value < -1e-6 || value > 1 + 1e-6; });
   }
 

@@ -1,0 +1,23 @@
+"""`whynan.check`. The core does the work; Python lends it the readers of two formats."""
+
+from __future__ import annotations
+
+import os
+
+from whynan import _core
+from whynan._check.lent import lent_readers
+from whynan._report import Report
+
+
+def check(*paths: str | os.PathLike[str], deep: bool = False, jobs: int | None = None) -> Report:
+    """Find the bad record or setting in datasets and configs, given in any mix.
+
+    A path may be a file, a folder, a glob or `name@N` for N shards. `deep` decodes every image in
+    full, and `jobs` limits the threads. What cannot be read makes the verdict `"incomplete"`.
+    """
+    if not paths:
+        raise TypeError("check() expects at least one path")
+    if jobs is not None and not 1 <= jobs <= 1024:
+        raise ValueError(f"jobs must be from 1 to 1024, found {jobs}")
+    encoded = [os.fsencode(path) for path in paths]
+    return Report(_core.check_paths(encoded, deep, jobs or 0, lent_readers()))
