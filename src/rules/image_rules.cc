@@ -1,7 +1,11 @@
+#include "rules/input/pixels.h"
+#include "rules/label/mask_values.h"
 #include "rules/rule_text.h"
 
 namespace whynan::rules {
 
-std::vector<RuleText> image_rule_texts() { return {}; }
+std::vector<RuleText> image_rule_texts() {
+  return {kConstantImage, kDamagedPixels, kMaskValueOutOfRange, kAmbiguousMask};
+}
 
 }  // namespace whynan::rules

@@ -1,7 +1,114 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "formats/class_mask.h"
+#include "formats/image.h"
+#include "formats/pixels.h"
+#include "io/paths.h"
+#include "rules/input/pixels.h"
+#include "rules/label/mask_values.h"
 #include "scan/reader.h"
 
 namespace whynan::scan {
+namespace {
 
-std::vector<Reader> image_readers() { return {}; }
+using namespace std::string_view_literals;
+namespace fs = std::filesystem;
+
+// The format that the file's name claims, as a record would state it. Empty if it claims none.
+std::string claimed_format(const fs::path& path) {
+  constexpr std::array kExtensions{".jpg"sv, ".jpeg"sv, ".jfif"sv, ".png"sv,  ".gif"sv,  ".bmp"sv,
+                                   ".tif"sv, ".tiff"sv, ".webp"sv, ".heic"sv, ".heif"sv, ".avif"sv};
+  const std::string extension = io::lower_case(path.extension().string());
+  if (std::ranges::find(kExtensions, extension) == kExtensions.end()) return "";
+  if (extension == ".jpg" || extension == ".jfif") return "jpeg";
+  if (extension == ".heic" || extension == ".avif") return "heif";
+  return extension == ".tif" ? "tiff" : extension.substr(1);
+}
+
+bool mentions(const fs::path& name, std::initializer_list<std::string_view> words) {
+  const std::string text = io::lower_case(name.string());
+  return std::ranges::any_of(words, [&](auto word) { return text.find(word) != text.npos; });
+}
+
+bool names_masks(const fs::path& folder) {
+  const std::string name = io::lower_case(folder.filename().string());
+  return mentions(name, {"mask", "label", "annot", "segment", "ann_dir", "truth", "gtfine"}) ||
+         name == "gt" || name == "seg" || name.starts_with("gt_") || name.ends_with("_gt");
+}
+
+bool lies_among_masks(const fs::path& path) {
+  fs::path folder = fs::absolute(path).lexically_normal().parent_path();
+  if (!names_masks(folder) && mentions(folder.filename(), {"train", "val", "test"})) {
+    folder = folder.parent_path();
+  }
+  return names_masks(folder) && !mentions(folder.filename(), {"instance", "object", "panoptic"});
+}
+
+// Cityscapes and its like keep several kinds of map side by side.
+bool is_other_map(const fs::path& path) {
+  constexpr std::string_view kRawIds = "_labelIds.png";
+  const std::string name = path.string();
+  if (!name.ends_with(kRawIds)) return mentions(path.filename(), {"_instanceid", "_color."});
+  std::error_code ignored;
+  return fs::exists(name.substr(0, name.size() - kRawIds.size()) + "_labelTrainIds.png", ignored);
+}
+
+bool may_be_mask(const Input& input, const Image& image) {
+  if (input.purpose == Purpose::kMasks) return true;
+  return input.purpose != Purpose::kImages && image.format == ImageFormat::kPng &&
+         lies_among_masks(input.path);
+}
+
+void scan_mask(const Input& input, Image& image, Results& results) {
+  // A detector's classes say nothing about masks that happen to lie beside its data.
+  const Expectations& expected = *input.expected;
+  if (!expected.num_classes || expected.trainer != Trainer::kUnknown) return;
+  if (!image.damage.empty() || is_other_map(input.path)) return;
+  if (!formats::can_decode(image.format)) {
+    results.skipped.push_back(
+        {.what = fmt::format("the values of the {} masks in {}", formats::name_of(image.format),
+                             io::shown(input.path.parent_path())),
+         .why = "only PNG and JPEG are decoded",
+         .unchecked = true});
+    return;
+  }
+  const auto mask = formats::read_class_mask(io::read_all(*input.open()), image);
+  if (!mask || (input.purpose != Purpose::kMasks && rules::looks_like_photograph(*mask))) return;
+  if (auto finding = rules::check_mask_values(*mask, expected, {.file = input.name})) {
+    const std::string sort = finding->fixes.front().text;
+    results.findings.add(std::move(*finding), sort);
+  }
+}
+
+bool is_image(const Input& input) {
+  if (input.compression != io::Compression::kNone) return false;
+  if (formats::image_format_of(input.head) != ImageFormat::kUnknown) return true;
+  return !claimed_format(input.path).empty() &&
+         !formats::inspect_image_header(input.head).damage.empty();
+}
+
+void scan_image(const Input& input, Results& results) {
+  results.items = 1;
+  Image image = formats::inspect_image_file(input.path, input.is_deep);
+  if (may_be_mask(input, image)) {
+    image.is_constant = false;  // It is all background.
+    scan_mask(input, image, results);
+  }
+  if (auto finding = rules::check_pixels(image, {.file = input.name})) {
+    results.findings.add(std::move(*finding));
+  }
+  Sample sample{
+      .layout = Layout::kBoxList, .stated_format = claimed_format(input.path), .image = image};
+  check_sample(input, sample, results);
+}
+
+}  // namespace
+
+std::vector<Reader> image_readers() {
+  return {{.format = "image", .recognises = is_image, .scan = scan_image}};
+}
 
 }  // namespace whynan::scan

@@ -1,0 +1,132 @@
+#include "formats/tfrecord.h"
+
+#include <fmt/format.h>
+#include <isa-l/crc.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace whynan::formats {
+namespace {
+
+using Kind = io::ReadError::Kind;
+
+constexpr std::size_t kLengthBytes = 8;
+constexpr std::size_t kCrcBytes = 4;
+constexpr std::size_t kHeaderBytes = kLengthBytes + kCrcBytes;
+constexpr std::uint64_t kLongestRecord = 0x7fffffff;  // No protocol buffer is longer.
+constexpr std::size_t kReadBytes = 1 << 18;
+
+std::uint64_t load(std::string_view bytes) {
+  std::uint64_t value = 0;
+  for (std::size_t i = bytes.size(); i-- > 0;) {
+    value = value << 8 | static_cast<unsigned char>(bytes[i]);
+  }
+  return value;
+}
+
+std::string stored(std::uint64_t value, std::size_t width) {
+  std::string bytes;
+  for (; bytes.size() < width; value >>= 8) bytes.push_back(static_cast<char>(value & 0xff));
+  return bytes;
+}
+
+std::uint32_t masked_crc(std::string_view bytes) {
+  // ISA-L does not write to its argument.
+  auto* data = reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data()));
+  const std::uint32_t crc = ~crc32_iscsi(data, static_cast<int>(bytes.size()), 0xffffffff);
+  return std::rotr(crc, 15) + 0xa282ead8;
+}
+
+void set_damage(Record& record, Kind kind, std::string_view what) {
+  const std::string message =
+      fmt::format("record {}, at byte {}, {}", record.index, record.offset, what);
+  record.damage.emplace(kind, message, std::nullopt, record.index);
+}
+
+}  // namespace
+
+bool starts_with_record(std::string_view head) {
+  return head.size() >= kHeaderBytes &&
+         masked_crc(head.substr(0, kLengthBytes)) == load(head.substr(kLengthBytes, kCrcBytes));
+}
+
+void write_record(std::string_view data, io::Sink& sink) {
+  const std::string length = stored(data.size(), kLengthBytes);
+  sink.write(length + stored(masked_crc(length), kCrcBytes));
+  sink.write(data);
+  sink.write(stored(masked_crc(data), kCrcBytes));
+}
+
+std::string_view RecordReader::peek(std::size_t count) {
+  while (end_ - start_ < count) {
+    if (start_ > 0) std::memmove(buffer_.data(), buffer_.data() + start_, end_ - start_);
+    end_ -= start_;
+    start_ = 0;
+    // The buffer grows with what was really read, never with what a length claims.
+    buffer_.resize(std::max(buffer_.size(), end_ + kReadBytes));
+    const std::size_t added = source_->read({buffer_.data() + end_, kReadBytes});
+    if (added == 0) break;
+    end_ += added;
+  }
+  return {buffer_.data() + start_, end_ - start_};
+}
+
+void RecordReader::skip(std::size_t count) {
+  start_ += count;
+  offset_ += static_cast<std::int64_t>(count);
+}
+
+bool RecordReader::read(Record& record) {
+  for (; is_lost_; skip(1)) {
+    const std::string_view rest = peek(kHeaderBytes);
+    if (rest.size() < kHeaderBytes) return false;
+    // The high half of a real length is 0, which spares nearly all checksums.
+    if (load(rest.substr(4, 4)) == 0 && starts_with_record(rest)) break;
+  }
+  record.offset = offset_;
+  const std::string_view header = peek(kHeaderBytes);
+  if (header.empty()) return false;
+  if (header.size() < kHeaderBytes) {
+    set_damage(record, Kind::kTruncated, "is cut short: the file ends inside its header");
+    is_finished_ = true;
+    return true;
+  }
+  const std::uint64_t length = load(header.substr(0, kLengthBytes));
+  is_lost_ = !starts_with_record(header);
+  if (is_lost_) {
+    set_damage(record, Kind::kCorrupt, "has a length that fails its checksum");
+    return true;
+  }
+  if (length > kLongestRecord) throw io::ReadError(Kind::kUnchecked, "it claims over 2 GiB");
+  const std::size_t size = kHeaderBytes + length + kCrcBytes;
+  const std::string_view whole = peek(size);
+  if (whole.size() < size) {
+    set_damage(record, Kind::kTruncated,
+               fmt::format("is cut short: only {} of its {} bytes are there", whole.size(), size));
+    is_finished_ = true;
+    return true;
+  }
+  record.data = whole.substr(kHeaderBytes, length);
+  if (masked_crc(record.data) != load(whole.substr(size - kCrcBytes, kCrcBytes))) {
+    set_damage(record, Kind::kCorrupt, "has data that fails its checksum");
+  }
+  skip(size);
+  return true;
+}
+
+std::optional<Record> RecordReader::next() {
+  if (is_finished_) return {};
+  Record record{.index = index_++, .offset = offset_};
+  try {
+    if (!read(record)) return {};
+  } catch (const io::ReadError& error) {
+    is_finished_ = true;
+    set_damage(record, error.kind, fmt::format("cannot be read: {}", error.what()));
+    if (record.damage && error.kind == Kind::kUnchecked) throw io::ReadError(*record.damage);
+  }
+  return record;
+}
+
+}  // namespace whynan::formats

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "io/read_error.h"
+#include "io/sink.h"
+#include "io/source.h"
+
+namespace whynan::formats {
+
+// A record is `u64 length | crc(length) | data | crc(data)`, and a file is nothing but records.
+struct Record {
+  std::int64_t index = 0;
+  std::int64_t offset = 0;  // Of its length, after any decompression.
+  std::string_view data{};  // Lasts until the next record is read.
+  std::optional<io::ReadError> damage{};
+};
+
+bool starts_with_record(std::string_view head);
+void write_record(std::string_view data, io::Sink& sink);
+
+// Goes on after damage. After a bad length it searches for the next good one, and counts all that
+// lies between as one record. Throws only for what is no fault of the file.
+class RecordReader {
+ public:
+  explicit RecordReader(io::SourcePtr source) : source_(std::move(source)) {}
+  std::optional<Record> next();
+
+ private:
+  // The unread bytes: at least `count`, unless the file ends first.
+  std::string_view peek(std::size_t count);
+  void skip(std::size_t count);
+  bool read(Record& record);
+
+  io::SourcePtr source_;
+  std::string buffer_;
+  std::size_t start_ = 0;
+  std::size_t end_ = 0;
+  std::int64_t offset_ = 0;
+  std::int64_t index_ = 0;
+  bool is_lost_ = false;
+  bool is_finished_ = false;
+};
+
+}  // namespace whynan::formats
