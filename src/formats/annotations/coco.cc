@@ -57,7 +57,7 @@ class SampleMaker {
 
   Sample of_orphans() const {
     // Readers go from the images to their annotations, and so pass over a stray one.
-    const bool are_strays = index_.orphans.size() * 10 <= index_.annotations.size();
+    const bool are_strays = index_.orphans.size() * 2 <= index_.annotations.size();
     Sample sample{.layout = Layout::kCoco};
     for (const std::size_t position : index_.orphans) {
       const CocoAnnotation& annotation = index_.annotations[position];
