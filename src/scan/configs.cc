@@ -1,11 +1,177 @@
 #include "scan/configs.h"
 
-namespace whynan::scan {
+#include <algorithm>
 
-bool is_config(const Input&) { return false; }
-Config scan_config(const Input&, Results&) { return {}; }
-void check_against_data(const Input&, const Config&, const std::vector<DataFile>&, Results&) {}
-void repair_config(const Input&, const Config&, const std::vector<DataFile>&, const Relocate&,
-                   const repair::ChangeLog&, io::Sink&) {}
+#include "formats/config.h"
+#include "io/paths.h"
+#include "rules/config_rules.h"
+#include "scan/config_paths.h"
+
+namespace whynan::scan {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kLargestText = std::size_t{4} << 20;
+
+std::optional<Syntax> syntax_of(const Input& input) {
+  if (!input.encoding || input.purpose == Purpose::kYoloLabels) return {};
+  return formats::config_syntax(input.text, io::lower_case(input.path.extension().native()));
+}
+
+// Such a list counts as a part of the config that names it, since its paths move with a repair.
+bool is_named_image_list(const Input& input) {
+  return input.is_named && input.purpose == Purpose::kImages && input.encoding &&
+         is_image_list(input.path);
+}
+
+Settings read_settings(const Input& input) {
+  const auto syntax = syntax_of(input);
+  std::string text = io::read_up_to(*input.open_text(), kLargestText + 1);
+  if (!syntax || text.size() > kLargestText) {
+    throw io::ReadError(io::ReadError::Kind::kUnchecked,
+                        syntax ? "it is too large for a config" : "it is no config");
+  }
+  return *syntax == Syntax::kTextProto ? formats::read_text_proto(input.name, std::move(text))
+                                       : formats::read_yaml(input.name, std::move(text), *syntax);
+}
+
+std::string format_of(const Settings& settings, const Setup& setup) {
+  if (setup.is_label_map) return "label map";
+  if (setup.trainer == Trainer::kObjectDetectionApi) return "Object Detection API config";
+  if (setup.trainer == Trainer::kTao) return "TAO spec";
+  if (setup.trainer == Trainer::kUltralytics) return "Ultralytics data config";
+  if (settings.syntax() == Syntax::kTextProto) return "text config";
+  return settings.syntax() == Syntax::kJson ? "JSON config" : "YAML config";
+}
+
+// What is wrong with the map is reported when its own turn comes.
+void read_label_map(Setup& setup) {
+  const auto path = std::ranges::find_if(setup.paths, [](const DataPath& one) {
+    return one.role == DataRole::kLabelMap && !one.found.empty();
+  });
+  if (path == setup.paths.end()) return;
+  Input input{.path = path->found.front(), .name = io::shown(path->found.front())};
+  try {
+    std::error_code ignored;
+    if (!fs::is_regular_file(input.path, ignored)) return;
+    probe(input);
+    setup.classes = setup_of(read_settings(input)).classes;
+  } catch (const io::ReadError&) {
+    setup.classes.clear();
+  }
+}
+
+Purpose purpose_of(DataRole role) {
+  switch (role) {
+    case DataRole::kTraining:
+      return Purpose::kTraining;
+    case DataRole::kValidation:
+    case DataRole::kValidationTruth:
+      return Purpose::kValidation;
+    case DataRole::kImages:
+      return Purpose::kImages;
+    case DataRole::kMasks:
+      return Purpose::kMasks;
+    case DataRole::kLabelMap:
+    case DataRole::kOther:
+      break;
+  }
+  return Purpose::kUnknown;
+}
+
+void add_references(const DataPath& path, Config& config) {
+  const auto add = [&](Purpose purpose, const std::vector<fs::path>& paths) {
+    if (!paths.empty()) config.references.push_back({purpose, paths});
+  };
+  if (config.expected.trainer == Trainer::kUltralytics) {
+    add(Purpose::kYoloLabels, path.labels);
+    add(Purpose::kImages, path.images);
+    std::error_code ignored;
+    if (is_image_list(path.pattern) && fs::file_size(path.pattern, ignored) <= kLargestText) {
+      add(Purpose::kImages, path.found);
+    }
+    return;
+  }
+  add(purpose_of(path.role), path.found);
+  std::error_code ignored;
+  if (path.role == DataRole::kImages && fs::is_directory(path.pattern, ignored)) {
+    config.expected.image_folders.push_back(path.pattern);
+  }
+}
+
+void add_findings(std::vector<Finding> findings, Results& results) {
+  for (Finding& finding : findings) {
+    // Items of a label map and shards may be at fault by the hundred; each setting gets a finding.
+    const bool is_of_item = finding.where.front().field.empty();
+    const std::string sort = is_of_item ? finding.fixes.front().text : finding.message;
+    results.findings.add(std::move(finding), sort);
+  }
+}
+
+std::set<std::string> ids_in(DataRole role, const Setup& setup, const std::vector<DataFile>& data) {
+  std::set<fs::path> files;
+  for (const DataPath& path : setup.paths) {
+    if (path.role != role) continue;
+    for (const fs::path& found : path.found) files.insert(full_path(found));
+  }
+  std::set<std::string> ids;
+  for (const DataFile& file : data) {
+    if (!files.contains(full_path(file.input->path))) continue;
+    const auto is_damage = [](const Finding& finding) {
+      return is_one_of(finding.rule, {"file/corrupt", "file/truncated"});
+    };
+    // What a damaged file seems to lack says nothing.
+    if (role == DataRole::kValidationTruth &&
+        std::ranges::any_of(file.results->findings.findings(), is_damage)) {
+      return {};
+    }
+    ids.insert(file.results->sample_ids.begin(), file.results->sample_ids.end());
+  }
+  return ids;
+}
+
+}  // namespace
+
+bool is_config(const Input& input) { return is_named_image_list(input) || syntax_of(input); }
+
+Config scan_config(const Input& input, Results& results) {
+  if (is_named_image_list(input)) return {.format = "list of images"};
+  const auto settings = std::make_shared<const Settings>(read_settings(input));
+  const auto setup = std::make_shared<Setup>(setup_of(*settings));
+  for (Skipped& skipped : resolve_paths(input.path, *settings, *setup)) {
+    results.skipped.push_back(std::move(skipped));
+  }
+  read_label_map(*setup);
+  add_findings(rules::check_config(*settings, *setup), results);
+  Config config{.format = format_of(*settings, *setup),
+                .is_label_map = setup->is_label_map,
+                .expected = expectations_of(*settings, *setup),
+                .settings = settings,
+                .setup = setup};
+  for (const DataPath& path : setup->paths) add_references(path, config);
+  return config;
+}
+
+void adopt_label_map(Config& config, const Config& label_map, Results& results) {
+  if (config.expected.trainer != Trainer::kObjectDetectionApi || !config.setup->classes.empty()) {
+    return;
+  }
+  const auto setup = std::make_shared<Setup>(*config.setup);
+  setup->classes = label_map.setup->classes;
+  add_findings(rules::check_classes(*config.settings, *setup), results);
+  config.expected = expectations_of(*config.settings, *setup);
+  config.setup = setup;
+}
+
+void check_against_data(const Input&, const Config& config, const std::vector<DataFile>& data,
+                        Results& results) {
+  if (!config.setup || !config.setup->is_mask_rcnn) return;
+  const Setup& setup = *config.setup;
+  add_findings(rules::check_validation_ids(*config.settings, setup,
+                                           ids_in(DataRole::kValidation, setup, data),
+                                           ids_in(DataRole::kValidationTruth, setup, data)),
+               results);
+}
 
 }  // namespace whynan::scan

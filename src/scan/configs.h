@@ -16,8 +16,9 @@
 #include "scan/results.h"
 
 namespace whynan {
-struct Settings;
-}
+class Settings;
+struct Setup;
+}  // namespace whynan
 
 namespace whynan::scan {
 
@@ -33,6 +34,7 @@ struct Config {
   Expectations expected{};              // With the label map that it names, if that is there.
   std::vector<Reference> references{};  // Label maps among them, as `Purpose::kUnknown`.
   std::shared_ptr<const Settings> settings{};
+  std::shared_ptr<const Setup> setup{};  // Both are null for a list of images.
 };
 
 // By content; cheap, as every file is asked. False for data that happens to be JSON.
@@ -40,6 +42,9 @@ bool is_config(const Input& input);
 
 // Also runs the rules that need no data. Throws `io::ReadError`.
 Config scan_config(const Input& input, Results& results);
+
+// For a label map that was given beside a config whose own path to it leads nowhere.
+void adopt_label_map(Config& config, const Config& label_map, Results& results);
 
 // A data file that was scanned under a config.
 struct DataFile {

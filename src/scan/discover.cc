@@ -84,6 +84,10 @@ class Discovery {
         configs.push_back(&file);
       }
     }
+    for (File& file : scan_.files) {
+      const bool is_pair = label_maps.size() == 1 && configs.size() == 1 && configs[0] == &file;
+      if (is_pair && file.config) adopt_label_map(*file.config, *label_maps[0], file.results);
+    }
     const auto complete = [&](Expectations& expected) {
       if (label_maps.size() == 1 && expected.label_map.empty()) {
         expected.label_map = label_maps.front()->expected.label_map;

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "evidence/expectations.h"
+#include "evidence/settings.h"
+
+namespace whynan {
+
+enum class DataRole {
+  kTraining,
+  kValidation,
+  kValidationTruth,
+  kImages,
+  kMasks,
+  kLabelMap,
+  kOther
+};
+
+// A setting that names data.
+struct DataPath {
+  const Setting* setting = nullptr;
+  DataRole role = DataRole::kOther;
+
+  // The rest is what the scan found on disk.
+  std::filesystem::path pattern{};  // With the folder that it is relative to.
+  std::vector<std::filesystem::path> found{};
+  std::vector<std::filesystem::path> missing_shards{};
+  // For Ultralytics: the files or folders that `found` stands for.
+  std::vector<std::filesystem::path> images{};
+  std::vector<std::filesystem::path> labels{};
+  // Set if nothing was found, and yet the dataset is plainly on this machine.
+  bool is_astray = false;
+  std::string neighbour{};  // Then a file of the same sort in that folder, if there is one.
+};
+
+// An item of a label map, or of a list of names.
+struct ClassName {
+  std::optional<std::int64_t> id{};
+  std::string name{};
+  std::string display_name{};
+  Source source{};
+};
+
+// What a config's settings mean, whatever its framework calls them. The pointers lead into the
+// `Settings`, and are null for what the config does not say.
+struct Setup {
+  Trainer trainer = Trainer::kUnknown;
+  bool is_label_map = false;
+  bool is_mask_rcnn = false;  // TAO's.
+
+  const Setting* num_classes = nullptr;
+  const Setting* ignore_index = nullptr;
+  const Setting* max_instances = nullptr;
+  const Setting* label_column = nullptr;
+  std::vector<ClassName> classes{};
+
+  const Setting* rate = nullptr;  // The peak learning rate.
+  const Setting* batch_size = nullptr;
+  std::string optimizer{};  // Text in lower case that contains its name.
+
+  const Setting* data_root = nullptr;
+  std::vector<DataPath> paths{};
+
+  // The value of `num_classes` that `classes` calls for, if that is more than the config says.
+  std::optional<std::int64_t> classes_needed() const;
+};
+
+Setup setup_of(const Settings& settings);
+Expectations expectations_of(const Settings& settings, const Setup& setup);
+
+bool is_rate_key(std::string_view name);
+// Whether a file with such a key is likely to configure training.
+bool is_training_key(std::string_view name);
+
+}  // namespace whynan

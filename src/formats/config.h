@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "evidence/settings.h"
+
+namespace whynan::formats {
+
+// The syntax of a training config or a label map, by the start of its text; none for anything
+// else. The extension, in lower case, settles only what the text leaves open.
+std::optional<Syntax> config_syntax(std::string_view head, std::string_view extension);
+
+// These throw `io::ReadError` with the line. `file` is the name for the report.
+
+// Protocol buffers' text format, without a schema.
+Settings read_text_proto(std::string file, std::string text);
+// YAML or JSON. Aliases and merge keys are followed; tags and `${...}` are left as they are.
+Settings read_yaml(std::string file, std::string text, Syntax syntax);
+
+}  // namespace whynan::formats

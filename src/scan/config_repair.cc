@@ -1,0 +1,149 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "scan/config_paths.h"
+#include "scan/configs.h"
+
+namespace whynan::scan {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Changes single values, and leaves every other byte of the text as it is.
+class Editor {
+ public:
+  Editor(const Settings& settings, const repair::ChangeLog& log) : settings_(settings), log_(log) {}
+
+  void replace(const Setting& setting, const std::string& text, std::string_view why) {
+    // Through an alias, several settings can share one value.
+    if (setting.begin == setting.end || edits_.contains(setting.begin)) return;
+    edits_[setting.begin] = {setting.end, text};
+    note(setting, setting.key, fmt::format("changed {} to {}, {}", setting.value, text, why));
+  }
+
+  // On a line of its own before `sibling`, if that starts its line.
+  void insert(const Setting& sibling, const std::string& key, const std::string& value,
+              std::string_view why) {
+    const std::string& text = settings_.text();
+    const std::size_t line = text.find_last_of("\r\n", sibling.start) + 1;
+    const bool starts_line = line > 0 && text.find_first_not_of(" \t", line) == sibling.start;
+    const std::size_t ending = line - (line > 1 && text.compare(line - 2, 2, "\r\n") == 0 ? 2 : 1);
+    const std::string gap = starts_line ? text.substr(ending, sibling.start - ending) : " ";
+    edits_[sibling.start] = {sibling.start, fmt::format("{}: {}{}", key, value, gap)};
+    note(sibling, key, fmt::format("set it to {}, {}", value, why));
+  }
+
+  void write(io::Sink& sink) const {
+    const std::string_view text = settings_.text();
+    std::size_t done = 0;
+    for (const auto& [begin, edit] : edits_) {
+      sink.write(text.substr(done, begin - done));
+      sink.write(edit.text);
+      done = edit.end;
+    }
+    sink.write(text.substr(done));
+  }
+
+ private:
+  struct Edit {
+    std::size_t end = 0;
+    std::string text;
+  };
+
+  void note(const Setting& at, const std::string& key, std::string text) const {
+    log_({{.file = settings_.file(), .line = settings_.line_at(at.start), .field = key},
+          std::move(text)});
+  }
+
+  const Settings& settings_;
+  const repair::ChangeLog& log_;
+  std::map<std::size_t, Edit> edits_;
+};
+
+// All three syntaxes read this form.
+std::string in_quotes(const std::string& value) {
+  std::string text = "\"";
+  for (const char c : value) {
+    if (c == '"' || c == '\\') text += '\\';
+    text += c;
+  }
+  return text + '"';
+}
+
+void raise_instance_limit(const Config& config, const std::vector<DataFile>& data, Editor& editor) {
+  std::int64_t most = 0;
+  for (const DataFile& file : data) most = std::max(most, file.results->most_instances);
+  if (!config.expected.max_instances || most <= config.expected.max_instances->value) return;
+  constexpr std::string_view kWhy = "the most instances in one image";
+  const Setting* block = config.settings->root().find("data_config");
+  if (config.setup->max_instances) {
+    editor.replace(*config.setup->max_instances, std::to_string(most), kWhy);
+  } else if (block && !block->children.empty()) {
+    editor.insert(*block->children.front(), "max_num_instances", std::to_string(most), kWhy);
+  }
+}
+
+// Whether the path, as it is written, leads from the config's copy in `folder` to `target`.
+bool still_leads_to(const fs::path& target, const fs::path& folder, const Setup& setup,
+                    const DataPath& path) {
+  const fs::path written = written_path(path.setting->value);
+  const fs::path root = folder / written_path(setup.data_root ? setup.data_root->value : "");
+  if (full_path(root / written) == target) return true;
+  // Readers look below the root first, and find nothing there only if it is not a real folder.
+  std::error_code ignored;
+  if (fs::exists(full_path(root / written), ignored)) return false;
+  if (setup.trainer != Trainer::kUltralytics) return full_path(folder / written) == target;
+  return written.native().starts_with("../") &&
+         full_path(root / written.native().substr(3)) == target;
+}
+
+void redirect_paths(const Input& input, const Setup& setup, const Relocate& relocate,
+                    Editor& editor) {
+  const auto copy = relocate(input.path);
+  if (!copy) return;
+  for (const DataPath& path : setup.paths) {
+    if (path.found.empty() && path.labels.empty()) continue;
+    const fs::path target = full_path(relocate(path.pattern).value_or(path.pattern));
+    if (still_leads_to(target, copy->parent_path(), setup, path)) continue;
+    // Only Ultralytics is known to start from the config's folder.
+    const bool is_beside = setup.trainer == Trainer::kUltralytics && !setup.data_root;
+    const fs::path written = is_beside ? target.lexically_relative(copy->parent_path()) : target;
+    editor.replace(*path.setting, in_quotes(written), "to lead to the copy");
+  }
+}
+
+void repair_image_list(const Input& input, const Relocate& relocate, const repair::ChangeLog& log,
+                       io::Sink& sink) {
+  io::LineReader lines(input.open_text());
+  std::int64_t changed = 0;
+  while (const auto line = lines.next()) {
+    const std::string_view text = io::trimmed(line->text);
+    const bool stays = text.empty() || text.starts_with("./");
+    const auto copy = stays ? std::nullopt : relocate(listed_image(input.path, text));
+    sink.write(copy ? std::string_view(copy->native()) : line->text);
+    sink.write(line->ending);
+    if (copy) ++changed;
+  }
+  if (changed == 0) return;
+  log({{.file = input.name},
+       fmt::format("changed {} of its paths to lead to the copies", changed)});
+}
+
+}  // namespace
+
+void repair_config(const Input& input, const Config& config, const std::vector<DataFile>& data,
+                   const Relocate& relocate, const repair::ChangeLog& log, io::Sink& sink) {
+  if (!config.setup) return repair_image_list(input, relocate, log, sink);
+  const Setup& setup = *config.setup;
+  Editor editor(*config.settings, log);
+  if (setup.is_mask_rcnn) raise_instance_limit(config, data, editor);
+  if (const auto needed = setup.classes_needed()) {
+    editor.replace(*setup.num_classes, std::to_string(*needed), "to cover every named class");
+  }
+  redirect_paths(input, setup, relocate, editor);
+  editor.write(sink);
+}
+
+}  // namespace whynan::scan
