@@ -58,6 +58,15 @@ bool has_text_source_id(const Example& example) {
   return !id.empty() && !io::parse_number(id);
 }
 
+// The keys for images may also hold raw pixels, which have no structure to check.
+bool is_encoded(std::string_view key, std::string_view bytes, const Sample& sample) {
+  if (image_format_of(bytes) != ImageFormat::kUnknown) return true;
+  const std::string format = io::lower_case(sample.stated_format);
+  if (!format.empty()) return format == "jpeg" || format == "jpg" || format == "png";
+  const std::int64_t width = sample.stated_width.value_or(0);
+  return key == kEncoded && (bytes.empty() || (width > 0 && std::ssize(bytes) % width != 0));
+}
+
 void note_wrong_types(const Example& example, Sample& sample) {
   constexpr std::array kNames{"empty"sv, "bytes"sv, "float"sv, "int64"sv};
   const auto expect = [&](std::string_view key, Type type) {
@@ -190,15 +199,12 @@ bool is_sample_key(std::string_view key) {
          key == kWidth || key == kHeight || key.starts_with("image/object/keypoint/");
 }
 
-std::optional<Image> SampleReader::image_in(const Example& example,
-                                            std::string_view stated_format) {
+std::optional<Image> SampleReader::image_in(const Example& example, const Sample& sample) {
   for (const auto key : {kEncoded, "image"sv, "image_raw"sv}) {
     const auto& values = list(example, key, &Feature::bytes);
     if (values.empty()) continue;
-    // These keys may also hold raw pixels, which have no structure to check.
-    has_encoded_images_ = has_encoded_images_ || reads_records(trainer_) ||
-                          image_format_of(values.front()) != ImageFormat::kUnknown ||
-                          (!stated_format.empty() && io::lower_case(stated_format) != "raw");
+    has_encoded_images_ =
+        has_encoded_images_ || reads_records(trainer_) || is_encoded(key, values.front(), sample);
     if (has_encoded_images_) return inspect_image(values.front(), is_deep_);
   }
   // This API reads an absent image as an empty one.
@@ -213,7 +219,7 @@ std::optional<Sample> SampleReader::read(const Example& example) {
                 .stated_width = int_of(example, kWidth),
                 .stated_height = int_of(example, kHeight),
                 .stated_format = text_of(example, kFormat)};
-  sample.image = image_in(example, sample.stated_format);
+  sample.image = image_in(example, sample);
   note_lengths(example, trainer_, sample);
   if (!sample.image && sample.list_lengths.empty()) return {};
   read_boxes(example, trainer_, sample);

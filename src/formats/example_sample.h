@@ -25,7 +25,7 @@ class SampleReader {
   std::optional<Sample> read(const Example& example);
 
  private:
-  std::optional<Image> image_in(const Example& example, std::string_view stated_format);
+  std::optional<Image> image_in(const Example& example, const Sample& sample);
 
   Trainer trainer_;
   bool is_deep_;
