@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <string>
+
+namespace whynan {
+
+struct Cell {
+  enum class Kind {
+    kNumber,  // Finite.
+    kInfinite,
+    kNaN,  // Or a spreadsheet's error: only a computation gives these.
+    kEmpty,
+    kMarker,  // `NA`, `null`: a gap among numbers, but a word among words.
+    kText,
+  };
+
+  Kind kind = Kind::kEmpty;
+  double value = 0;
+  bool is_ambiguous = false;  // `1,234`, with nothing to tell decimals from thousands.
+
+  static Cell of(double value);
+};
+
+// Finite numbers.
+struct Extent {
+  std::int64_t count = 0;
+  double low = std::numeric_limits<double>::infinity();
+  double high = -std::numeric_limits<double>::infinity();
+  double least_magnitude = std::numeric_limits<double>::infinity();
+
+  void add(double value, std::int64_t times = 1);
+  void merge(const Extent& other);
+  double peak() const;  // The largest magnitude.
+};
+
+// What a column of a table holds, in a fixed amount of memory.
+struct ColumnSummary {
+  std::string name{};
+  std::int64_t numbers = 0;
+  std::int64_t infinite = 0;
+  std::int64_t nans = 0;
+  std::int64_t empty = 0;
+  std::int64_t markers = 0;
+  std::int64_t texts = 0;
+  std::int64_t ambiguous = 0;
+  bool has_fractions = false;
+
+  // Each number is in one of these three.
+  std::int64_t zeros = 0;
+  std::map<double, std::int64_t> codes{};  // Those that often stand for "missing".
+  std::array<Extent, 64> by_magnitude{};   // Rising by a factor of 4.
+
+  void add(const Cell& cell);
+};
+
+}  // namespace whynan

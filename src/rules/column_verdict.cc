@@ -1,0 +1,189 @@
+#include "rules/column_verdict.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <initializer_list>
+#include <string_view>
+
+#include "numeric/sentinel.h"
+
+namespace whynan::rules {
+namespace {
+
+// How far beyond the rest of its column a code must lie. One that is less well known needs more.
+constexpr double kSentinelRatio = 4;
+constexpr double kRareSentinelRatio = 8;
+// The same for any other value. A long tail reaches as far, but leaves no such gap.
+constexpr double kGapRatio = 1000;
+constexpr double kNarrowColumnGapRatio = 200;
+constexpr double kSmallestAbsurd = 1e4;
+// Above every timestamp and 64-bit id, and from here on a square overflows in float32.
+constexpr double kBeyondIds = 0x1p64;
+constexpr double kFloatMax = std::numeric_limits<float>::max();
+constexpr double kTorchIgnoreIndex = -100;
+
+using Words = std::vector<std::string>;
+
+// `orderID` and `order_id` both give "order" and "id".
+Words words_of(std::string_view name) {
+  Words words;
+  unsigned char previous = ' ';
+  for (const unsigned char c : name) {
+    if (std::isalnum(c)) {
+      if (!std::isalnum(previous) || (std::islower(previous) && std::isupper(c)))
+        words.emplace_back();
+      words.back() += static_cast<char>(std::tolower(c));
+    }
+    previous = c;
+  }
+  return words;
+}
+
+bool is_among(const std::string& word, std::initializer_list<std::string_view> list) {
+  return std::ranges::find(list, word) != list.end();
+}
+
+bool names_an_identifier(const Words& words) {
+  return !words.empty() &&
+         is_among(words.back(), {"id", "uuid", "hash", "code", "zip", "zipcode", "postcode",
+                                 "phone", "isbn", "sku", "ticket", "no", "version"}) &&
+         words != Words{"no"};  // Nitric oxide.
+}
+
+bool names_a_price(const Words& words) {
+  return std::ranges::any_of(words, [](const std::string& word) {
+    return is_among(word, {"price", "cost", "amount", "fee", "fare", "total", "preis", "prix"});
+  });
+}
+
+bool names_the_label(const ColumnSummary& column, const Words& words,
+                     const Expectations& expected) {
+  if (!expected.label_column.empty()) return column.name == expected.label_column;
+  if (!expected.num_classes || words.empty()) return false;
+  return is_among(words[0], {"label", "labels", "class", "target", "y"}) &&
+         !(words[0] == "y" && column.has_fractions) &&
+         (words.size() == 1 || (words.size() == 2 && words[1] == "id"));
+}
+
+// Whole numbers share a column with words for good reasons: house numbers, chromosomes, sizes.
+bool is_numeric(const ColumnSummary& column) {
+  const std::int64_t numbers = column.numbers + column.infinite;
+  if (column.texts == 0) return numbers + column.nans > 0;
+  if (column.has_fractions) return numbers > 2 * column.texts;
+  return numbers >= 30 * column.texts || (column.texts <= 2 && numbers >= 3 * column.texts);
+}
+
+// Looks for a few values above a wide gap, and leaves the others in `usual`.
+void find_absurd(const ColumnSummary& column, ColumnVerdict& verdict) {
+  std::int64_t above = 0;
+  for (const Extent& bin : column.by_magnitude) above += bin.count;
+  const std::int64_t all = above;
+  Extent& below = verdict.usual;
+  for (const Extent& bin : column.by_magnitude) {
+    if (bin.count == 0) continue;
+    const bool is_narrow = below.peak() <= 10 * below.least_magnitude;
+    const double ratio = is_narrow ? kNarrowColumnGapRatio : kGapRatio;
+    const bool has_gap = below.count > 0 && bin.least_magnitude >= ratio * below.peak();
+    // A column that is -1 or 0 until something happens has no scale to be out of.
+    const bool are_few =
+        below.low != below.high && below.count >= 5 && (above == 1 || above * 20 <= all);
+    const bool is_out_of_line = has_gap && are_few && bin.least_magnitude >= kSmallestAbsurd;
+    const bool is_huge =
+        bin.least_magnitude > kBeyondIds && (has_gap || (below.count == 0 && column.zeros > above));
+    if (is_out_of_line || is_huge) {
+      verdict.absurd_from = bin.least_magnitude;
+      return;
+    }
+    if (bin.peak() > kFloatMax) {
+      verdict.absurd_from = kFloatMax;
+      return;
+    }
+    below.merge(bin);
+    above -= bin.count;
+  }
+}
+
+bool stands_apart(double code, std::int64_t count, const Extent& usual, bool is_price) {
+  if (std::abs(code) > kBeyondIds) return std::abs(code) > kSentinelRatio * usual.peak();
+  if (usual.count == 0) return code < 0 && is_sentinel(code);
+  if (code > 0 && code < 1e5 && is_price) return false;
+  if (is_sentinel(code)) {
+    return code < 0 ? code < kSentinelRatio * usual.low : code > kSentinelRatio * usual.peak();
+  }
+  if (std::abs(code) > kGapRatio * usual.peak() && usual.peak() > 0) return true;
+  if (count < 2) return false;
+  return code < 0 ? code < kRareSentinelRatio * usual.low
+                  : code > kRareSentinelRatio * usual.peak();
+}
+
+void find_sentinels(const ColumnSummary& column, bool is_price, ColumnVerdict& verdict) {
+  std::vector<std::pair<double, std::int64_t>> codes(column.codes.begin(), column.codes.end());
+  std::ranges::sort(codes, {}, [](const auto& code) { return std::abs(code.first); });
+  for (const auto& [code, count] : codes) {
+    if (stands_apart(code, count, verdict.usual, is_price)) {
+      verdict.sentinels.push_back(code);
+    } else {
+      verdict.usual.add(code, count);
+    }
+  }
+}
+
+bool is_a_class(double value, const Expectations& expected) {
+  if (!expected.num_classes || value == kTorchIgnoreIndex) return true;
+  if (expected.ignore_index && value == static_cast<double>(expected.ignore_index->value))
+    return true;
+  const double index = value - static_cast<double>(expected.first_class);
+  return index == std::trunc(index) && index >= 0 &&
+         index < static_cast<double>(expected.num_classes->value);
+}
+
+}  // namespace
+
+ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expected) {
+  const Words words = words_of(column.name);
+  ColumnVerdict verdict{.is_numeric = is_numeric(column),
+                        .is_label = names_the_label(column, words, expected)};
+  verdict.is_identifier = !verdict.is_label && !column.has_fractions && names_an_identifier(words);
+  if (!verdict.is_numeric) {
+    verdict.has_faults = verdict.is_label && column.texts > 0 && column.empty > 0;
+    return verdict;
+  }
+  if (!verdict.is_identifier) {
+    find_absurd(column, verdict);
+    if (column.zeros > 0) verdict.usual.add(0, column.zeros);
+    find_sentinels(column, names_a_price(words), verdict);
+  }
+  // A single output is a regression, or a binary target that may be soft.
+  if (verdict.is_label && expected.num_classes && expected.num_classes->value > 1) {
+    verdict.classes = &expected;
+  }
+  const std::int64_t others =
+      column.infinite + column.nans + column.empty + column.markers + column.texts;
+  verdict.has_faults = others + column.ambiguous > 0 || !verdict.sentinels.empty() ||
+                       std::isfinite(verdict.absurd_from) || verdict.classes != nullptr;
+  return verdict;
+}
+
+std::optional<CellFault> ColumnVerdict::fault_of(const Cell& cell) const {
+  if (!has_faults) return {};
+  if (!is_numeric) {
+    return cell.kind == Cell::Kind::kEmpty ? std::optional(CellFault::kMissing) : std::nullopt;
+  }
+  if (cell.kind == Cell::Kind::kText) return CellFault::kText;
+  if (cell.kind == Cell::Kind::kInfinite) return CellFault::kInfinite;
+  if (cell.kind != Cell::Kind::kNumber) return CellFault::kMissing;
+  if (classes) {
+    return is_a_class(cell.value, *classes) ? std::nullopt : std::optional(CellFault::kNotAClass);
+  }
+  if (std::ranges::find(sentinels, cell.value) != sentinels.end()) return CellFault::kSentinel;
+  if (std::abs(cell.value) >= absurd_from) return CellFault::kAbsurd;
+  if (cell.is_ambiguous) return CellFault::kAmbiguous;
+  return {};
+}
+
+bool ColumnVerdict::tolerates(CellFault fault) const {
+  return fault == CellFault::kAmbiguous || is_identifier;
+}
+
+}  // namespace whynan::rules

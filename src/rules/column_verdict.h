@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "evidence/column.h"
+#include "evidence/expectations.h"
+
+namespace whynan::rules {
+
+enum class CellFault { kMissing, kInfinite, kText, kSentinel, kAbsurd, kNotAClass, kAmbiguous };
+
+// What counts as a fault in one column. That depends on all of its cells, so a table is read
+// twice: once to come to this, and again to find the cells.
+struct ColumnVerdict {
+  bool is_numeric = false;
+  bool is_identifier = false;  // It names things, so nothing computes with it.
+  bool is_label = false;
+  bool has_faults = false;  // False if `fault_of` finds none.
+
+  Extent usual{};  // Without the sentinels and the absurd values.
+  std::vector<double> sentinels{};
+  double absurd_from = std::numeric_limits<double>::infinity();  // A magnitude.
+  const Expectations* classes = nullptr;  // Set if its values must be class ids.
+
+  std::optional<CellFault> fault_of(const Cell& cell) const;
+  // Whether training gets by with the fault.
+  bool tolerates(CellFault fault) const;
+};
+
+// `expected` must outlive the verdict.
+ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expected);
+
+}  // namespace whynan::rules

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "evidence/column.h"
+#include "rules/column_verdict.h"
+#include "rules/table_findings.h"
+#include "scan/input.h"
+#include "scan/results.h"
+
+namespace whynan::scan {
+
+// Checks the columns of a table in any format. Show it every cell and call `judge`; if that finds
+// something, show it the cells of the suspect columns again; then call `report`.
+class ColumnScan {
+ public:
+  // `input` must outlive the scan.
+  ColumnScan(const Input& input, const std::vector<std::string>& names);
+
+  // `locate` gives the cell's place and its text, and is called only for the first faulty cells.
+  template <typename Locate>
+  void add(std::size_t column, const Cell& cell, const Locate& locate) {
+    if (!is_judged_) {
+      summaries_.at(column).add(cell);
+    } else if (rules::FaultyCells* faulty = count_fault(column, cell)) {
+      auto [place, text] = locate();
+      keep(column, *faulty, std::move(place), text);
+    }
+  }
+  // A missing value is NaN. Value i is in record `first_record + i`, or with `rows`, as for a
+  // column of lists, in `first_record + rows[i]`.
+  void add_numbers(std::size_t column, std::span<const double> values, std::int64_t first_record,
+                   std::span<const std::int64_t> rows = {});
+
+  // Returns the suspect columns.
+  std::vector<std::size_t> judge();
+  void report(Results& results) const;
+
+  // After `judge`.
+  const rules::ColumnVerdict& verdict(std::size_t column) const { return verdicts_.at(column); }
+  const ColumnSummary& summary(std::size_t column) const { return summaries_.at(column); }
+
+ private:
+  // Null unless the cell is faulty and its place is wanted.
+  rules::FaultyCells* count_fault(std::size_t column, const Cell& cell);
+  void keep(std::size_t column, rules::FaultyCells& faulty, Place place,
+            std::string_view text) const;
+
+  const Input& input_;
+  bool is_judged_ = false;
+  std::vector<ColumnSummary> summaries_;
+  std::vector<rules::ColumnVerdict> verdicts_;
+  std::map<std::pair<std::size_t, rules::CellFault>, rules::FaultyCells> faults_;
+};
+
+}  // namespace whynan::scan

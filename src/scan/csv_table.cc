@@ -1,0 +1,180 @@
+#include "scan/csv_table.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "io/text.h"
+
+namespace whynan::scan {
+namespace {
+
+using formats::CsvDialect;
+using formats::CsvRow;
+using rules::MisfitRow;
+
+constexpr std::size_t kRowsToSniff = 20;
+constexpr std::size_t kLongestHead = std::size_t{4} << 20;
+constexpr std::size_t kExcerptMargin = 200;  // Around a cell, in bytes.
+
+bool has_extension(const Input& input, std::initializer_list<std::string_view> extensions) {
+  const bool is_packed =
+      input.compression != io::Compression::kNone && input.path.stem().has_extension();
+  const std::filesystem::path name = is_packed ? input.path.stem() : input.path;
+  return std::ranges::find(extensions, io::lower_case(name.extension().string())) !=
+         extensions.end();
+}
+
+// Loggers leave a cell empty when a metric was not taken at that step.
+bool is_training_log(const CsvDialect& dialect) {
+  bool has_clock = false, has_loss = false;
+  for (const formats::CsvColumn& column : dialect.columns) {
+    const std::string name = io::lower_case(column.name);
+    has_clock |= name == "epoch" || name == "step" || name == "_step" || name == "global_step";
+    has_loss |= name.find("loss") != std::string::npos || name.starts_with("train/") ||
+                name.starts_with("val/");
+  }
+  return has_clock && has_loss;
+}
+
+// Without a telling extension, the content must leave no doubt.
+bool is_plainly_a_table(const Input& input, const CsvDialect& dialect) {
+  const auto numeric = static_cast<std::size_t>(
+      std::ranges::count(dialect.columns, true, &formats::CsvColumn::is_numeric));
+  const std::size_t width = dialect.columns.size();
+  if (width < 2 || numeric == 0 || dialect.rows < 2) return false;
+  if (dialect.regular_rows * 10 < dialect.rows * 9 || dialect.title_rows > dialect.rows)
+    return false;
+  const std::string_view text = io::trimmed(input.text);
+  if (text.find_first_of("{[<|") == 0) return false;  // JSON, XML, or a table drawn in a log.
+  // Box lists and lists of names with a class are set out with spaces too.
+  if (dialect.delimiter == ' ')
+    return numeric == width && (input.is_named || !has_extension(input, {".txt"}));
+  return dialect.has_header || numeric * 2 >= width;
+}
+
+// The head of a very wide table holds too few rows.
+CsvDialect dialect_of(const Input& input) {
+  auto dialect = formats::sniff_csv(input.text);
+  for (std::size_t size = 4 * input.text.size(); size >= (32U << 10) && size <= 2 * kLongestHead;
+       size *= 4) {
+    if (dialect && dialect->rows >= kRowsToSniff) break;
+    const std::string text = io::read_up_to(*input.open_text(), size);
+    dialect = formats::sniff_csv(text);
+    if (text.size() < size) break;
+  }
+  return dialect.value_or(CsvDialect{});
+}
+
+}  // namespace
+
+CsvTable::CsvTable(const Input& input) : input_(input), dialect_(dialect_of(input)) {
+  for (const formats::CsvColumn& column : dialect_.columns) {
+    names_.push_back(column.name.empty() ? std::to_string(names_.size()) : column.name);
+  }
+}
+
+Cell CsvTable::cell(const CsvRow& row, std::size_t column) const {
+  const std::string_view text = column < row.cells.size() ? row.cells[column].text : "";
+  if (text.empty()) return {Cell::Kind::kEmpty};
+  if (const auto number = dialect_.number(text, column)) {
+    Cell cell = Cell::of(number->value);
+    cell.is_ambiguous = number->is_ambiguous;
+    return cell;
+  }
+  if (formats::is_spreadsheet_error(text)) return {Cell::Kind::kNaN};
+  return {formats::spells_missing(text) ? Cell::Kind::kMarker : Cell::Kind::kText};
+}
+
+std::optional<MisfitRow> CsvTable::misfit_of(const CsvRow& row) const {
+  const auto& columns = dialect_.columns;
+  const auto misfit = [&](MisfitRow::Kind kind) {
+    return MisfitRow{kind, row.cells.size(), columns.size()};
+  };
+  if (row.cells.size() > columns.size()) return misfit(MisfitRow::Kind::kTooLong);
+  if (row.cells.size() < columns.size()) {
+    const auto lacking = std::span(columns).subspan(row.cells.size());
+    const bool lacks_numbers = std::ranges::any_of(lacking, &formats::CsvColumn::is_numeric);
+    return misfit(lacks_numbers ? MisfitRow::Kind::kLacksNumbers : MisfitRow::Kind::kLacksText);
+  }
+  const auto is_name = [](const formats::CsvCell& cell, const formats::CsvColumn& column) {
+    const std::string_view mark = "\xef\xbb\xbf";  // Of the file that was appended.
+    return (cell.text.starts_with(mark) ? cell.text.substr(mark.size()) : cell.text) == column.name;
+  };
+  const auto holds_no_such_text = [](const formats::CsvColumn& column) {
+    return column.is_numeric && !column.name.empty() && !io::parse_number(column.name);
+  };
+  if (std::ranges::equal(row.cells, columns, is_name) &&
+      std::ranges::any_of(columns, holds_no_such_text)) {
+    return misfit(MisfitRow::Kind::kRepeatsHeader);
+  }
+  return {};
+}
+
+Place CsvTable::place_of(const CsvRow& row, std::optional<std::size_t> column) const {
+  Place place{.file = input_.name, .line = row.line, .record = row.record};
+  const std::string_view line = row.raw.substr(0, row.raw.find_first_of("\r\n"));
+  formats::CsvCell marked;
+  if (column) place.field = names_[*column];
+  if (column && *column < row.cells.size() && row.cells[*column].end <= line.size()) {
+    marked = row.cells[*column];
+    // An empty cell is shown by the delimiter before it.
+    if (marked.begin == marked.end) marked.begin > 0 ? --marked.begin : ++marked.end;
+  }
+  const std::size_t from = marked.begin - std::min(marked.begin, kExcerptMargin);
+  const std::string_view shown = line.substr(from, 2 * kExcerptMargin);
+  place.excerpt = Excerpt{std::string(shown), static_cast<int>(marked.begin - from),
+                          static_cast<int>(std::min(marked.end - from, shown.size()))};
+  return place;
+}
+
+void CsvTable::add(const CsvRow& row, std::size_t column, ColumnScan& columns) const {
+  columns.add(column, cell(row, column), [&] {
+    return std::pair(place_of(row, column),
+                     column < row.cells.size() ? row.cells[column].text : "");
+  });
+}
+
+void CsvTable::summarise(ColumnScan& columns, Results& results) const {
+  formats::CsvReader reader = rows();
+  while (const CsvRow* row = reader.next()) {
+    ++results.items;
+    if (const auto misfit = misfit_of(*row)) {
+      results.findings.add(rules::describe_row(*misfit, place_of(*row)),
+                           std::to_string(static_cast<int>(misfit->kind)));
+      if (!misfit->is_tolerated()) continue;
+    }
+    for (std::size_t column = 0; column < names_.size(); ++column) add(*row, column, columns);
+  }
+}
+
+void CsvTable::locate(const std::vector<std::size_t>& suspects, ColumnScan& columns) const {
+  if (suspects.empty()) return;
+  formats::CsvReader reader = rows();
+  while (const CsvRow* row = reader.next()) {
+    if (const auto misfit = misfit_of(*row); misfit && !misfit->is_tolerated()) continue;
+    for (const std::size_t column : suspects) add(*row, column, columns);
+  }
+}
+
+bool is_csv_table(const Input& input) {
+  if (!input.encoding) return false;
+  if (has_extension(input,
+                    {".log", ".out", ".err", ".md", ".rst", ".py", ".sh", ".json", ".jsonl"}))
+    return false;
+  const auto dialect = formats::sniff_csv(input.text);
+  if (dialect && is_training_log(*dialect)) return false;
+  if (has_extension(input, {".csv", ".tsv", ".psv", ".tab"})) return true;
+  return dialect && is_plainly_a_table(input, *dialect);
+}
+
+void scan_csv_table(const Input& input, Results& results) {
+  const CsvTable table(input);
+  ColumnScan columns(input, table.names());
+  table.summarise(columns, results);
+  if (results.items == 0)
+    throw io::ReadError(io::ReadError::Kind::kUnchecked, "the table has no rows");
+  table.locate(columns.judge(), columns);
+  columns.report(results);
+}
+
+}  // namespace whynan::scan

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "evidence/column.h"
+#include "formats/csv.h"
+#include "rules/table_findings.h"
+#include "scan/column_scan.h"
+#include "scan/reader.h"
+
+namespace whynan::scan {
+
+// A file of delimited text, in the terms of the rules.
+class CsvTable {
+ public:
+  // `input` must outlive the table. Throws `io::ReadError`.
+  explicit CsvTable(const Input& input);
+
+  const formats::CsvDialect& dialect() const { return dialect_; }
+  // A column without a name goes by its index, as it does in pandas.
+  const std::vector<std::string>& names() const { return names_; }
+  formats::CsvReader rows() const { return {input_.open_text(), dialect_}; }
+
+  Cell cell(const formats::CsvRow& row, std::size_t column) const;
+  std::optional<rules::MisfitRow> misfit_of(const formats::CsvRow& row) const;
+  Place place_of(const formats::CsvRow& row, std::optional<std::size_t> column = {}) const;
+
+  // The first pass. It also counts the rows, and reports those that do not fit.
+  void summarise(ColumnScan& columns, Results& results) const;
+  void locate(const std::vector<std::size_t>& suspects, ColumnScan& columns) const;
+
+ private:
+  void add(const formats::CsvRow& row, std::size_t column, ColumnScan& columns) const;
+
+  const Input& input_;
+  formats::CsvDialect dialect_;
+  std::vector<std::string> names_;
+};
+
+// Whether a text is a table of data, as opposed to prose, code, a list or a log.
+bool is_csv_table(const Input& input);
+void scan_csv_table(const Input& input, Results& results);
+void repair_csv_table(const Input& input, const Repairing& repairing, io::Sink& sink);
+
+}  // namespace whynan::scan

@@ -1,0 +1,232 @@
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <map>
+
+#include "formats/csv.h"
+#include "repair/imputer.h"
+#include "scan/column_scan.h"
+#include "scan_support.h"
+
+namespace whynan::testing {
+namespace {
+
+using repair::Imputation;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using Strings = std::vector<std::string>;
+
+// 60 rows whose second column runs from 20.5 to 79.5, but for the given records.
+std::string table_with(const std::map<int, std::string>& cells, const std::string& name = "x") {
+  std::string text = "n," + name + "\n";
+  for (int i = 0; i < 60; ++i) {
+    text +=
+        fmt::format("{},{}\n", i, cells.contains(i) ? cells.at(i) : fmt::format("{}.5", i + 20));
+  }
+  return text;
+}
+
+// The header, then the rows of data.
+std::vector<Strings> cells_of(const std::string& text) {
+  const auto dialect = formats::sniff_csv(text).value_or(formats::CsvDialect{});
+  std::vector<Strings> rows(1);
+  for (const auto& column : dialect.columns) rows[0].push_back(column.name);
+  std::string raw;
+  formats::CsvReader reader(io::open_memory(text), dialect);
+  while (const formats::CsvRow* row = reader.next_of_any_kind()) {
+    raw += row->raw;
+    if (!row->is_data) continue;
+    rows.emplace_back();
+    for (const auto& cell : row->cells) rows.back().emplace_back(cell.text);
+  }
+  EXPECT_EQ(raw, text);
+  return rows;
+}
+
+TEST(Csv, ReadsDialectsAlike) {
+  const std::vector<Strings> expected{{"a", "b", "c"}, {"x", "1", "2"}, {"y", "3", "4"}};
+  for (const char* text :
+       {"a,b,c\nx,1,2\ny,3,4", "a;b;c\r\nx;1;2\r\ny;3;4\r\n", "a\tb\tc\rx\t1\t2\ry\t3\t4\r",
+        "a|b|c\nx|1|2\ny|3|4\n", "a  b c\n x 1  2\ny 3 4 \n", "sep=:\na:b:c\nx:1:2\ny:3:4\n",
+        "Sales, 2024\n\na,b,c\nx,1,2\ny,3,4\n", "Sales;;\n;;\na;b;c\nx;1;2\n\ny;3;4\n;;\n",
+        "a,b,c,\nx,1,2,\ny,3,4,\n", "a,b,c\nx,1,2,\ny,3,4,\n",
+        "\"a\", \"b\", \"c\"\n\"x\", 1, 2\n# a remark\ny, 3, \"4\"\n"}) {
+    EXPECT_EQ(cells_of(text), expected) << text;
+  }
+}
+
+TEST(Csv, TellsAHeaderFromData) {
+  EXPECT_THAT(cells_of("1,NA\n2,3\n4,5\n")[1], ElementsAre("1", "NA"));
+  EXPECT_THAT(cells_of("1,5;2,5\n3,5;4,5\n")[1], ElementsAre("1,5", "2,5"));
+  EXPECT_THAT(cells_of("0,1,2\n.5,.1,.7\n.2,.3,.4\n")[0], ElementsAre("0", "1", "2"));
+  EXPECT_THAT(cells_of("a,b\n\"r1\",5,6\n\"r2\",7,8\n")[0], ElementsAre("", "a", "b"));
+  EXPECT_THAT(cells_of("depth\n1,5\n2,25\n")[2], ElementsAre("2,25"));
+}
+
+TEST(Csv, KeepsQuotedRowsWholeAcrossItsBuffers) {
+  std::string text = "n,note\r\n";
+  for (int i = 0; i < 30000; ++i) text += fmt::format("{},\"a \"\"b\"\",\r\nc\"\r\n", i);
+  const auto rows = cells_of(text);
+  ASSERT_EQ(rows.size(), 30001);
+  for (int i = 0; i < 30000; ++i)
+    ASSERT_EQ(rows[i + 1], (Strings{std::to_string(i), "a \"b\",\r\nc"}));
+}
+
+TEST(Csv, ReadsNumbersByTheMarkOfTheirColumn) {
+  const formats::CsvDialect dialect{
+      .columns = {{.mark = formats::DecimalMark::kPoint}, {.mark = formats::DecimalMark::kComma}}};
+  const auto value = [&](std::string_view cell, std::size_t column) {
+    return dialect.number(cell, column).value_or(formats::CsvNumber{-1}).value;
+  };
+  EXPECT_EQ(value("1,234.5", 0), 1234.5);
+  EXPECT_EQ(value("1,5", 0), -1);
+  EXPECT_EQ(value("1.234,5", 1), 1234.5);
+  EXPECT_EQ(value("\u22121 234,5", 1), -1234.5);
+  EXPECT_EQ(value("2,5E+03", 1), 2500);
+  EXPECT_EQ(value("01.02.2023", 1), -1);
+}
+
+class Tables : public ::testing::Test {
+ protected:
+  static Report check(const std::string& text, const std::string& name = "t.csv") {
+    write_file(name, text);
+    return check_paths({name});
+  }
+
+ private:
+  Scratch scratch_;
+};
+
+TEST_F(Tables, NamesEachSortOfBadCell) {
+  const std::map<std::string, Strings> cells{
+      {"input/missing-cell", {"", "NA", "null", "NaN", "?", "#DIV/0!", "#NV", "#\u00a1VALOR!"}},
+      {"input/infinite-cell", {"inf", "-Infinity"}},
+      {"input/text-among-numbers", {"<0.5", "12 kg", "\"1,5\""}},
+      {"input/sentinel-cell", {"-9999", "-999.0", "9.97e36", "3.4028235e+38"}},
+      {"input/absurd-cell", {"4e9", "-1e300"}}};
+  for (const auto& [rule, texts] : cells) {
+    for (const std::string& text : texts) {
+      const Report report = check(table_with({{7, text}}));
+      ASSERT_THAT(rules_in(report), ElementsAre("cause " + rule)) << text;
+      const Place& place = report.findings[0].where[0];
+      EXPECT_EQ(place.field, "x");
+      EXPECT_EQ(place.line, 9);
+      EXPECT_EQ(place.record, 7);
+    }
+  }
+}
+
+TEST_F(Tables, LeavesLookAlikesAlone) {
+  std::string text = "country,time_ns,user_id,rank,income,closed_at\n";
+  for (int i = 0; i < 60; ++i) {
+    text += fmt::format("{},17000000000000000{:02},{},{},{},{}\n", i % 3 ? "NA" : "DE", i,
+                        i == 5 ? 9'400'000'000 : i, 970 + i, 1LL << (i / 2),
+                        i == 9 ? 1'700'000'000 : -1);
+  }
+  EXPECT_THAT(rules_in(check(text)), IsEmpty());
+  EXPECT_THAT(rules_in(check(table_with({{1, "999"}, {2, "999"}}, "price"))), IsEmpty());
+  EXPECT_THAT(rules_in(check(table_with({{1, "999"}, {2, "999"}}, "age"))),
+              ElementsAre("cause input/sentinel-cell"));
+}
+
+TEST_F(Tables, WarnsOfWhatBreaksNothingByItself) {
+  EXPECT_THAT(rules_in(check("a,b\n1,2\n2,2\n3,2\n4,2\n5,2\n")),
+              ElementsAre("warning input/constant-column"));
+  EXPECT_THAT(rules_in(check("a;b\n1;1.234\n2;5.678\n")),
+              ElementsAre("warning input/ambiguous-number"));
+  EXPECT_THAT(rules_in(check("a;b\n1,5;1.234\n2,5;5.678\n")), IsEmpty());
+  EXPECT_THAT(rules_in(check("a,parent_id\n1,\n2,1\n3,1\n")),
+              ElementsAre("warning input/missing-cell"));
+  EXPECT_THAT(rules_in(check("a,b,note\n1,2,x\n3,4\n5,6,y\n")),
+              ElementsAre("warning file/misfit-row"));
+}
+
+TEST_F(Tables, FindsRowsThatDoNotFit) {
+  for (const char* row : {"60\n", "60,1,5\n", "n,x\n"}) {
+    const Report report = check(table_with({}) + row);
+    ASSERT_THAT(rules_in(report), ElementsAre("cause file/misfit-row")) << row;
+    EXPECT_EQ(report.findings[0].where[0].line, 62);
+  }
+  EXPECT_THAT(rules_in(check(table_with({{30, "\"1"}}))), ElementsAre("cause file/corrupt"));
+}
+
+TEST_F(Tables, ReadsAHeaderLongerThanTheHead) {
+  std::string text;
+  for (int row = 0; row < 4; ++row) {
+    for (int i = 0; i < 9000; ++i) {
+      text += row == 0                ? fmt::format("gene_{}", i)
+              : row == 2 && i == 8999 ? "NA"
+                                      : std::to_string(row);
+      text += i == 8999 ? '\n' : ',';
+    }
+  }
+  const Report report = check(text);
+  ASSERT_THAT(rules_in(report), ElementsAre("cause input/missing-cell"));
+  EXPECT_EQ(report.findings[0].where[0].field, "gene_8999");
+}
+
+TEST_F(Tables, TakesOnlyTablesForTables) {
+  EXPECT_THAT(rules_in(check(table_with({{7, ""}}), "export.txt")),
+              ElementsAre("cause input/missing-cell"));
+  for (const char* text :
+       {"Use it, copy it\nor sell it, 2\ntimes over.\nNo warranty, none.\n",
+        "000001\n000002\n000003\n",
+        "12:00:01,120 INFO loss 0.3\n12:00:02,125 INFO loss nan\n12:00:03,1 INFO end\n",
+        "step,train_loss,val_loss\n1,0.5,\n2,,0.4\n3,0.3,\n"}) {
+    const Report report = check(text, "notes.txt");
+    for (const FilesRead& read : report.files.value_or(std::vector<FilesRead>{})) {
+      EXPECT_NE(read.format, "table") << text;
+    }
+  }
+}
+
+TEST_F(Tables, SaysWhatToInstallForParquet) {
+  const Report report = check(std::string("PAR1\x15\0\x15\0\0\0\x01\x02PAR1", 16), "t.parquet");
+  EXPECT_EQ(verdict_of(report), Verdict::kIncomplete);
+  ASSERT_EQ(report.skipped.size(), 1);
+  EXPECT_THAT(report.skipped[0].why, HasSubstr("pyarrow"));
+}
+
+TEST_F(Tables, RepairsInTheFilesOwnDialect) {
+  const std::string above = "\xef\xbb\xbfTitle;;\r\nsite;t;n\r\n\"a;b\";1,5;1\r\nb; 1,5;2\r\n";
+  const std::string below = "\r\nd;2,5;4\r\ne;8,5;5";
+  write_file("t.csv", above + "c;#NV;3\r\n" + below);
+  EXPECT_THAT(fix_paths({"t.csv"}, "dropped"), HasSubstr("dropped the row: `t` is missing"));
+  EXPECT_EQ(read_file("dropped/t.csv"), above + below);
+  for (const auto& [how, filling] :
+       std::map<Imputation, std::string>{{Imputation::kMean, "3,5"},
+                                         {Imputation::kMedian, "2"},
+                                         {Imputation::kMostFrequent, "1,5"}}) {
+    fix_paths({"t.csv"}, filling, how);
+    EXPECT_EQ(read_file(filling + "/t.csv"), fmt::format("{}c;{};3\r\n{}", above, filling, below));
+    EXPECT_THAT(rules_in(check_paths({filling + "/t.csv"})), IsEmpty());
+  }
+}
+
+TEST(ColumnScan, HoldsLabelsToTheConfig) {
+  const Expectations expected{.num_classes = Stated{3, "num_classes"}, .label_column = "kind"};
+  const scan::Input input{.name = "t", .expected = &expected};
+  scan::ColumnScan columns(input, {"kind", "size"});
+  const std::vector<double> values{0, 2, -100, 3, 1, 0.5};
+  columns.add_numbers(0, values, 10);
+  columns.add_numbers(1, values, 10);
+  ASSERT_THAT(columns.judge(), ElementsAre(0));
+  columns.add_numbers(0, values, 10);
+  scan::Results results;
+  columns.report(results);
+  const auto findings = results.findings.findings();
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].message,
+            "Column `kind` has 2 labels (`3`, `0.5`) outside the classes 0 to 2");
+  EXPECT_EQ(findings[0].where[0].record, 13);
+}
+
+TEST(Imputer, StaysCloseBeyondItsCapacity) {
+  repair::Imputer median(Imputation::kMedian, 1024);
+  for (int i = 0; i <= 100000; ++i) median.add(i - 20000);
+  EXPECT_NEAR(median.result().value_or(0), 30000, 600);
+}
+
+}  // namespace
+}  // namespace whynan::testing
