@@ -93,4 +93,6 @@ def _numbers_in_lists(name: str, lists: Any, rows: Any) -> Iterator[tuple[str, A
 def _view(values: Any, code: str) -> Any:
     """The values of an Arrow array without nulls, with no need for NumPy."""
     data = memoryview(values.buffers()[1]).cast("B")
-    return data[values.offset * _ITEM_BYTES : (values.offset + len(values)) * _ITEM_BYTES].cast(code)
+    return data[values.offset * _ITEM_BYTES : (values.offset + len(values)) * _ITEM_BYTES].cast(
+        code
+    )
