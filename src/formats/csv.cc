@@ -29,6 +29,11 @@ std::string_view without_blanks(std::string_view text) {
   return text;
 }
 
+bool is_comment_or_rule(std::string_view row) {
+  return row.starts_with("# ") || row.starts_with("```") || row.starts_with("----") ||
+         row.starts_with("====");
+}
+
 std::string quoted_if_needed(const std::string& text, char delimiter) {
   const auto is_special = [&](char c) { return c == delimiter || c == '"' || is_break(c); };
   if (std::ranges::none_of(text, is_special)) return text;
@@ -73,11 +78,11 @@ const CsvRow* CsvReader::next_of_any_kind() {
   const auto is_filled = [](const CsvCell& cell) { return !cell.text.empty(); };
   while (width_ > 0 && cells.size() > width_ && !is_filled(cells.back())) cells.pop_back();
   const std::string_view raw = std::string_view(buffer_).substr(start_, *size);
-  const bool is_comment = raw.starts_with("# ") && cells.size() < width_;
-  const bool is_end_mark = raw.starts_with('\x1a');
+  const bool is_remark =
+      (cells.size() < width_ && is_comment_or_rule(raw)) || raw.starts_with('\x1a');
   // A table of one column can only write an empty cell as "".
   const bool has_content = std::ranges::any_of(cells, is_filled) || (width_ == 1 && has_quotes_);
-  row_.is_data = has_content && !is_comment && !is_end_mark;
+  row_.is_data = has_content && !is_remark;
   if (row_.is_data) row_.record = next_record_++;
   return hand_out(*size, has_quotes_);
 }

@@ -20,6 +20,7 @@ struct CsvColumn {
   // From its own cells, or else from those of the other columns.
   DecimalMark mark = DecimalMark::kUnknown;
   bool is_numeric = false;  // In the first rows.
+  std::string_view unit{};  // `%` or a currency's sign, if most of its numbers have it.
 };
 
 struct CsvNumber {
@@ -50,6 +51,9 @@ std::optional<CsvDialect> sniff_csv(std::string_view text);
 
 // The mark that a cell can only be read with; unknown for `12`, `1.234` and text.
 DecimalMark decimal_mark_of(std::string_view cell);
+// `%` or a currency's sign, if the cell has one. The view lasts for ever.
+std::string_view unit_of(std::string_view cell);
+std::string without_unit(std::string_view cell, std::string_view unit);
 // Empty, or `NA`, `null`, `?` and the like. In a column of text these may be ordinary words.
 bool spells_missing(std::string_view cell);
 // `#DIV/0!`, `#N/A`, and their forms in other languages.

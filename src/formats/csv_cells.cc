@@ -36,7 +36,13 @@ bool take_any(std::string_view& text, std::initializer_list<std::string_view> st
 std::optional<double> read_shown(std::string_view text, char mark) {
   if (text.size() > kLongestNumber) return {};
   std::string plain;
-  if (take_any(text, {"-", "\u2212"})) {
+  if (text.size() > 2 && text.starts_with('(') && text.ends_with(')')) {
+    plain = "-";
+    text = text.substr(1, text.size() - 2);
+  } else if (text.ends_with('-')) {
+    plain = "-";
+    text.remove_suffix(1);
+  } else if (take_any(text, {"-", "\u2212"})) {
     plain = "-";
   } else {
     take_any(text, {"+"});
@@ -85,7 +91,27 @@ DecimalMark decimal_mark_of(std::string_view cell) {
   return fits_point ? DecimalMark::kPoint : DecimalMark::kComma;
 }
 
+std::string_view unit_of(std::string_view cell) {
+  for (const std::string_view unit : {"%", "$", "\u20ac", "\u00a3", "\u00a5", "\u20b9"}) {
+    if (cell.find(unit) != std::string_view::npos) return unit;
+  }
+  return {};
+}
+
+std::string without_unit(std::string_view cell, std::string_view unit) {
+  const std::size_t at = unit.empty() ? std::string_view::npos : cell.find(unit);
+  if (at == std::string_view::npos) return std::string(cell);
+  std::string_view before = io::trimmed(cell.substr(0, at));
+  if (before.ends_with("\u00a0")) before.remove_suffix(2);
+  return std::string(before).append(io::trimmed(cell.substr(at + unit.size())));
+}
+
 std::optional<CsvNumber> CsvDialect::number(std::string_view cell, std::size_t column) const {
+  std::string bare;
+  if (column < columns.size() && !columns[column].unit.empty()) {
+    bare = without_unit(cell, columns[column].unit);
+    cell = bare;
+  }
   if (cell.empty()) return {};
   const auto certain = [](std::optional<double> value) {
     return value ? std::optional(CsvNumber{*value}) : std::nullopt;
@@ -108,7 +134,9 @@ std::optional<CsvNumber> CsvDialect::number(std::string_view cell, std::size_t c
 std::string CsvDialect::spell(double value, std::size_t column) const {
   std::string text = fmt::format("{}", value);
   if (mark_of(*this, column) == DecimalMark::kComma) std::ranges::replace(text, '.', ',');
-  return text;
+  const std::string unit(column < columns.size() ? columns[column].unit : "");
+  const bool follows = unit == "%" || mark_of(*this, column) == DecimalMark::kComma;
+  return follows ? text + unit : unit + text;
 }
 
 bool spells_missing(std::string_view cell) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "formats/csv.h"
 #include "io/read_error.h"
@@ -28,12 +29,12 @@ struct Row {
 };
 
 using Rows = std::vector<Row>;
+using NumericColumns = std::vector<bool>;
 
 Content content_of(std::string_view cell) {
   if (spells_missing(cell) || is_spreadsheet_error(cell)) return Content::kGap;
-  return CsvDialect().number(cell, 0) || decimal_mark_of(cell) != DecimalMark::kUnknown
-             ? Content::kNumber
-             : Content::kText;
+  const std::string bare = without_unit(cell, unit_of(cell));
+  return CsvDialect().number(bare, 0) ? Content::kNumber : Content::kText;
 }
 
 Rows rows_of(std::string_view text, std::size_t offset, char delimiter, std::size_t most) {
@@ -130,7 +131,7 @@ std::size_t read_stated_delimiter(std::string_view text, char& delimiter) {
   return end + (text.substr(end, 2) == "\r\n" ? 2 : 1);
 }
 
-std::vector<bool> numeric_columns(const Rows& rows, std::size_t width) {
+NumericColumns numeric_columns(const Rows& rows, std::size_t width) {
   std::vector<int> lead(width, 0);
   for (const Row& row : rows) {
     if (row.cells.size() != width) continue;
@@ -138,13 +139,13 @@ std::vector<bool> numeric_columns(const Rows& rows, std::size_t width) {
       if (row.contents[i] != Content::kGap) lead[i] += row.contents[i] == Content::kNumber ? 2 : -1;
     }
   }
-  std::vector<bool> is_numeric(width);
+  NumericColumns is_numeric(width);
   for (std::size_t i = 0; i < width; ++i) is_numeric[i] = lead[i] > 0;
   return is_numeric;
 }
 
 // How many of the numeric columns have `content` in this row.
-std::size_t count_in(const Row& row, const std::vector<bool>& is_numeric, Content content) {
+std::size_t count_in(const Row& row, const NumericColumns& is_numeric, Content content) {
   std::size_t count = 0;
   for (std::size_t i = 0; i < std::min(row.cells.size(), is_numeric.size()); ++i) {
     if (is_numeric[i] && row.contents[i] == content) ++count;
@@ -165,55 +166,65 @@ bool counts_up(const Row& row) {
   return numbers.size() >= 3 && (numbers[0] == 0 || (numbers[0] > 1800 && numbers[0] < 2200));
 }
 
+bool holds_names(const Row& row, const NumericColumns& is_numeric) {
+  const std::size_t numbers = count_in(row, is_numeric, Content::kNumber);
+  const std::size_t texts = count_in(row, is_numeric, Content::kText);
+  if (texts > numbers || texts * 4 > is_numeric.size() + 4 || counts_up(row)) return true;
+  // pandas and R leave the name of their index empty.
+  return row.cells[0].empty() && row.count(Content::kText) + 1 == is_numeric.size();
+}
+
+bool holds_units(const Row& row, const NumericColumns& is_numeric) {
+  if (row.count(Content::kNumber) > 0) return false;
+  if (count_in(row, is_numeric, Content::kText) >= 2) return true;
+  const auto is_no_unit = [](const std::string& cell) { return cell.empty() || cell == "-"; };
+  return std::ranges::count(is_numeric, false) > 0 && std::ranges::all_of(row.cells, is_no_unit);
+}
+
+bool is_title(const Row& row, std::size_t width) {
+  if (row.cells.size() != width) {
+    return row.cells[0].starts_with("# ") || row.count(Content::kNumber) * 2 <= row.cells.size();
+  }
+  // A spreadsheet pads a title to the width of the table.
+  const auto padding = std::span(row.cells).subspan(width > 4 ? 2 : 1);
+  return width > 1 && row.contents[0] == Content::kText &&
+         std::ranges::all_of(padding, &std::string::empty);
+}
+
+// The header, or the first row of data.
+std::size_t first_below_titles(const Rows& rows, const NumericColumns& is_numeric) {
+  const auto is_a_title = [&](const Row& row) { return is_title(row, is_numeric.size()); };
+  auto first = std::ranges::find_if_not(rows, is_a_title);
+  if (first == rows.end()) return 0;
+  if (!holds_names(*first, is_numeric)) return static_cast<std::size_t>(first - rows.begin());
+  // A title with as many cells as the header has a blank row below it, and the names of groups of
+  // columns are fewer than the names below them.
+  for (auto row = first + 1; row != rows.end(); ++row) {
+    if (is_a_title(*row)) continue;
+    if (!holds_names(*row, is_numeric) || row->count(Content::kNumber) > 0) break;
+    if (row->follows_blank || row->filled() > first->filled() + 1) first = row;
+  }
+  return static_cast<std::size_t>(first - rows.begin());
+}
+
 struct Layout {
   const Row* header = nullptr;
   std::size_t first_data = 0;
 };
 
-Layout layout_of(const Rows& rows, const std::vector<bool>& is_numeric) {
-  const std::size_t width = is_numeric.size();
-  const bool has_numbers = std::ranges::count(is_numeric, true) > 0;
-  const auto is_names = [&](const Row& row) {
-    if (!has_numbers) return true;
-    const std::size_t texts = count_in(row, is_numeric, Content::kText);
-    if (texts > count_in(row, is_numeric, Content::kNumber) || counts_up(row)) return true;
-    return texts > 0 &&
-           row.count(Content::kText) >
-               static_cast<std::size_t>(std::ranges::count(is_numeric, false)) &&
-           texts * 4 > width;
-  };
-  const auto is_title = [&](const Row& row) {
-    if (row.cells[0].starts_with("# ") && row.cells.size() != width) return true;
-    if (row.cells.size() != width) return row.count(Content::kNumber) * 2 <= row.cells.size();
-    // A spreadsheet pads a title to the width of the table.
-    const auto is_empty = [](const std::string& cell) { return cell.empty(); };
-    const std::size_t used = width > 4 ? 2 : 1;
-    return width > 1 && row.contents[0] == Content::kText &&
-           std::all_of(row.cells.begin() + static_cast<std::ptrdiff_t>(used), row.cells.end(),
-                       is_empty);
-  };
-
-  std::size_t first = 0;
-  while (first < rows.size() && is_title(rows[first])) ++first;
-  if (first == rows.size()) first = 0;
-  // A title may have as many cells as the header, but then a blank row sets it apart.
-  for (std::size_t i = first + 1; has_numbers && i < rows.size(); ++i) {
-    if (!is_title(rows[i]) && !is_names(rows[i])) break;
-    if (rows[i].follows_blank && !is_title(rows[i])) first = i;
-  }
-  if (is_names(rows[first]) &&
-      (has_numbers || first == 0 || rows[first - 1].cells.size() + 1 != width ||
-       rows[first - 1].filled() < 2)) {
-    const bool has_units = first + 2 < rows.size() &&
-                           count_in(rows[first + 1], is_numeric, Content::kText) >= 2 &&
-                           rows[first + 1].count(Content::kNumber) == 0;
+Layout layout_of(const Rows& rows, const NumericColumns& is_numeric) {
+  const std::size_t first = first_below_titles(rows, is_numeric);
+  if (holds_names(rows[first], is_numeric)) {
+    const bool has_units = first + 2 < rows.size() && holds_units(rows[first + 1], is_numeric);
     return {&rows[first], first + (has_units ? 2 : 1)};
   }
+  // Among words alone, nothing tells a header from data, and most tables have one.
+  if (std::ranges::count(is_numeric, true) == 0) return {&rows[first], first + 1};
   // What looked like a title is the header, if the rows do not fit it or begin with gaps.
   for (std::size_t i = first; i-- > 0;) {
     const Row& above = rows[i];
     const bool is_all_names = above.count(Content::kNumber) == 0 && above.cells.size() > 1;
-    if (is_all_names && (above.filled() > 1 || width == 2)) return {&above, i + 1};
+    if (is_all_names && (above.filled() > 1 || is_numeric.size() == 2)) return {&above, i + 1};
   }
   return {nullptr, first};
 }
@@ -239,15 +250,24 @@ std::vector<CsvColumn> name_columns(const Row* header, const Rows& body, std::si
   return columns;
 }
 
+std::string_view usual_unit(const Rows& body, std::size_t column) {
+  std::map<std::string_view, int> counts{{"", 0}};
+  for (const Row& row : body) {
+    if (column < row.cells.size() && row.contents[column] == Content::kNumber)
+      ++counts[unit_of(row.cells[column])];
+  }
+  return std::ranges::max_element(counts, {}, [](const auto& unit) { return unit.second; })->first;
+}
+
 void describe_numbers(const Rows& body, std::vector<CsvColumn>& columns) {
-  const std::vector<bool> is_numeric = numeric_columns(body, columns.size());
+  const NumericColumns is_numeric = numeric_columns(body, columns.size());
   std::vector<int> comma_lead(columns.size(), 0);
   int overall_lead = 0;
   for (const Row& row : body) {
     if (row.cells.size() != columns.size()) continue;
     for (std::size_t i = 0; i < columns.size(); ++i) {
-      const DecimalMark mark =
-          is_numeric[i] ? decimal_mark_of(row.cells[i]) : DecimalMark::kUnknown;
+      if (!is_numeric[i]) continue;
+      const DecimalMark mark = decimal_mark_of(without_unit(row.cells[i], unit_of(row.cells[i])));
       if (mark == DecimalMark::kUnknown) continue;
       comma_lead[i] += mark == DecimalMark::kComma ? 1 : -1;
       overall_lead += mark == DecimalMark::kComma ? 1 : -1;
@@ -257,6 +277,7 @@ void describe_numbers(const Rows& body, std::vector<CsvColumn>& columns) {
     // One odd cell among whole numbers does not make a convention.
     const int lead = std::abs(comma_lead[i]) > 1 ? comma_lead[i] : overall_lead;
     columns[i].is_numeric = is_numeric[i];
+    columns[i].unit = usual_unit(body, i);
     if (lead != 0) columns[i].mark = lead > 0 ? DecimalMark::kComma : DecimalMark::kPoint;
   }
 }

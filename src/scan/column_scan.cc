@@ -10,6 +10,7 @@
 namespace whynan::scan {
 namespace {
 
+constexpr std::int64_t kCellsLocated = 10;
 constexpr std::size_t kTextsNamed = 3;
 constexpr std::size_t kLongestText = 40;
 
@@ -47,7 +48,7 @@ rules::FaultyCells* ColumnScan::count_fault(std::size_t column, const Cell& cell
   if (!fault) return nullptr;
   rules::FaultyCells& faulty = faults_[{column, *fault}];
   faulty.fault = *fault;
-  return ++faulty.count <= static_cast<std::int64_t>(Tally::kPlaces) ? &faulty : nullptr;
+  return ++faulty.count <= kCellsLocated ? &faulty : nullptr;
 }
 
 void ColumnScan::keep(std::size_t column, rules::FaultyCells& faulty, Place place,

@@ -61,6 +61,10 @@ TEST(Csv, TellsAHeaderFromData) {
   EXPECT_THAT(cells_of("1,5;2,5\n3,5;4,5\n")[1], ElementsAre("1,5", "2,5"));
   EXPECT_THAT(cells_of("0,1,2\n.5,.1,.7\n.2,.3,.4\n")[0], ElementsAre("0", "1", "2"));
   EXPECT_THAT(cells_of("a,b\n\"r1\",5,6\n\"r2\",7,8\n")[0], ElementsAre("", "a", "b"));
+  EXPECT_THAT(cells_of(",a\n0,x\n1,y\n")[0], ElementsAre("", "a"));
+  EXPECT_THAT(cells_of("Site,,Air,\nx,y,t,p\nm,m,K,Pa\n1,2,3,4\n5,6,7,8\n")[0],
+              ElementsAre("x", "y", "t", "p"));
+  EXPECT_THAT(cells_of("t,p\nK,Pa\n1,2\n5,6\n")[1], ElementsAre("1", "2"));
   EXPECT_THAT(cells_of("depth\n1,5\n2,25\n")[2], ElementsAre("2,25"));
 }
 
@@ -80,6 +84,7 @@ TEST(Csv, ReadsNumbersByTheMarkOfTheirColumn) {
     return dialect.number(cell, column).value_or(formats::CsvNumber{-1}).value;
   };
   EXPECT_EQ(value("1,234.5", 0), 1234.5);
+  EXPECT_EQ(value("(2.5)", 0), -2.5);
   EXPECT_EQ(value("1,5", 0), -1);
   EXPECT_EQ(value("1.234,5", 1), 1234.5);
   EXPECT_EQ(value("\u22121 234,5", 1), -1234.5);
@@ -102,7 +107,7 @@ TEST_F(Tables, NamesEachSortOfBadCell) {
   const std::map<std::string, Strings> cells{
       {"input/missing-cell", {"", "NA", "null", "NaN", "?", "#DIV/0!", "#NV", "#\u00a1VALOR!"}},
       {"input/infinite-cell", {"inf", "-Infinity"}},
-      {"input/text-among-numbers", {"<0.5", "12 kg", "\"1,5\""}},
+      {"input/text-among-numbers", {"<0.5", "12%", "12 kg", "\"1,5\""}},
       {"input/sentinel-cell", {"-9999", "-999.0", "9.97e36", "3.4028235e+38"}},
       {"input/absurd-cell", {"4e9", "-1e300"}}};
   for (const auto& [rule, texts] : cells) {
@@ -202,6 +207,12 @@ TEST_F(Tables, RepairsInTheFilesOwnDialect) {
     EXPECT_EQ(read_file(filling + "/t.csv"), fmt::format("{}c;{};3\r\n{}", above, filling, below));
     EXPECT_THAT(rules_in(check_paths({filling + "/t.csv"})), IsEmpty());
   }
+}
+
+TEST_F(Tables, KeepsTheUnitOfAColumn) {
+  write_file("t.csv", "cost,share\n$1.50,10%\nNA,NA\n\"$1,000.50\",20%\n");
+  fix_paths({"t.csv"}, "out", Imputation::kMean);
+  EXPECT_THAT(read_file("out/t.csv"), HasSubstr("\n$501,15%\n"));
 }
 
 TEST(ColumnScan, HoldsLabelsToTheConfig) {
