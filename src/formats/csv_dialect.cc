@@ -93,7 +93,7 @@ double fit_of(const Rows& rows, char delimiter) {
     }
   }
   // All prose has spaces.
-  if (delimiter == ' ' && numbers < cells / 2) return 0;
+  if (delimiter == ' ' && numbers < 0.4 * cells) return 0;
   return 2 * static_cast<double>(width.rows) / static_cast<double>(rows.size()) + 1 +
          (numbers / 2 - unsplit) / cells;
 }

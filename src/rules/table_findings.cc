@@ -9,6 +9,8 @@ namespace {
 
 // With fewer rows, equal values are chance.
 constexpr std::int64_t kFewestForConstant = 5;
+// Above this, ids and timestamps that differ may be one double.
+constexpr double kLargestExact = 0x1p53;
 
 std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
@@ -133,8 +135,9 @@ std::optional<Finding> check_constant(const ColumnSummary& column, const ColumnV
                                       const std::string& file) {
   const bool is_empty = column.empty >= kFewestForConstant && !verdict.is_numeric &&
                         column.texts + column.markers == 0;
-  const bool is_constant =
-      verdict.usual.count >= kFewestForConstant && verdict.usual.low == verdict.usual.high;
+  const bool is_constant = verdict.usual.count >= kFewestForConstant &&
+                           verdict.usual.low == verdict.usual.high &&
+                           verdict.usual.peak() < kLargestExact;
   if (!is_empty && !is_constant) return {};
   return Finding{
       .rule = "input/constant-column",

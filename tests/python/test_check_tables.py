@@ -38,7 +38,7 @@ def test_pandas_loads_the_repaired_table(tmp_path, dialect, how):
     table.loc[70, "pressure"] = -9999
     table.to_csv(tmp_path / "t.csv", index=False, **dialect)
 
-    options = ["--fix", "out", *(["--impute", how] if how else [])]
+    options = ["--fix", "out.csv", *(["--impute", how] if how else [])]
     command = [sys.executable, "-m", "whynan", "check", *options, "t.csv"]
     subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
 
@@ -49,8 +49,8 @@ def test_pandas_loads_the_repaired_table(tmp_path, dialect, how):
     else:
         fillings = numbers.mode().iloc[0] if how == "most-frequent" else numbers.agg(how)
         expected = expected.fillna(fillings)
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out/t.csv", **dialect), expected)
-    assert whynan.check(tmp_path / "out/t.csv").verdict == "healthy"
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "out.csv", **dialect), expected)
+    assert whynan.check(tmp_path / "out.csv").verdict == "healthy"
 
 
 def test_parquet_faults_are_found_in_any_row_group(tmp_path):

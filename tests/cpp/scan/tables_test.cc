@@ -197,22 +197,22 @@ TEST_F(Tables, RepairsInTheFilesOwnDialect) {
   const std::string above = "\xef\xbb\xbfTitle;;\r\nsite;t;n\r\n\"a;b\";1,5;1\r\nb; 1,5;2\r\n";
   const std::string below = "\r\nd;2,5;4\r\ne;8,5;5";
   write_file("t.csv", above + "c;#NV;3\r\n" + below);
-  EXPECT_THAT(fix_paths({"t.csv"}, "dropped"), HasSubstr("dropped the row: `t` is missing"));
-  EXPECT_EQ(read_file("dropped/t.csv"), above + below);
+  EXPECT_THAT(fix_paths({"t.csv"}, "dropped.csv"), HasSubstr("dropped the row: `t` is missing"));
+  EXPECT_EQ(read_file("dropped.csv"), above + below);
   for (const auto& [how, filling] :
        std::map<Imputation, std::string>{{Imputation::kMean, "3,5"},
                                          {Imputation::kMedian, "2"},
                                          {Imputation::kMostFrequent, "1,5"}}) {
-    fix_paths({"t.csv"}, filling, how);
-    EXPECT_EQ(read_file(filling + "/t.csv"), fmt::format("{}c;{};3\r\n{}", above, filling, below));
-    EXPECT_THAT(rules_in(check_paths({filling + "/t.csv"})), IsEmpty());
+    fix_paths({"t.csv"}, filling + ".csv", how);
+    EXPECT_EQ(read_file(filling + ".csv"), fmt::format("{}c;{};3\r\n{}", above, filling, below));
+    EXPECT_THAT(rules_in(check_paths({filling + ".csv"})), IsEmpty());
   }
 }
 
 TEST_F(Tables, KeepsTheUnitOfAColumn) {
   write_file("t.csv", "cost,share\n$1.50,10%\nNA,NA\n\"$1,000.50\",20%\n");
-  fix_paths({"t.csv"}, "out", Imputation::kMean);
-  EXPECT_THAT(read_file("out/t.csv"), HasSubstr("\n$501,15%\n"));
+  fix_paths({"t.csv"}, "out.csv", Imputation::kMean);
+  EXPECT_THAT(read_file("out.csv"), HasSubstr("\n$501,15%\n"));
 }
 
 TEST(ColumnScan, HoldsLabelsToTheConfig) {
