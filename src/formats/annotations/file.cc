@@ -12,9 +12,8 @@ namespace whynan::formats::annotations {
 
 std::optional<std::int64_t> whole_number(std::string_view text) {
   std::int64_t exact = 0;
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, exact);
-  if (error == std::errc() && stop == end) return exact;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), exact);
+  if (error == std::errc() && stop == text.data() + text.size()) return exact;
 
   constexpr double kLargestExact = 0x1p53;
   const auto value = io::parse_number(text);
