@@ -50,7 +50,7 @@ std::optional<Finding> judge(const ClassMask& mask, const Expectations& expected
     return ambiguity("a mask is in colour, so its values were not checked against the classes",
                      "Make sure that the loader maps each colour to a class id.");
   }
-  const std::int64_t end = std::max<std::int64_t>(expected.first_class + classes.value, 2);
+  const std::int64_t end = expected.first_class + classes.value;
   std::vector<std::int64_t> strays;
   std::int64_t pixels = 0;
   for (const auto& [value, count] : mask.pixels) {
@@ -64,12 +64,6 @@ std::optional<Finding> judge(const ClassMask& mask, const Expectations& expected
     if (!is_black_and_white) return {};
     return ambiguity("a mask holds only 0 and 255, and 255 is ignored, so it has no foreground",
                      "If 255 is the foreground, store it as 1.");
-  }
-  // One output is trained against values from 0 to 1, to which loaders scale an image.
-  if (classes.value == 1) {
-    return ambiguity(
-        fmt::format("a mask holds values up to {}, and `{}` is 1", strays.back(), classes.key),
-        "Make sure that the loader scales or thresholds the masks to 0 and 1.");
   }
   if (strays == std::vector{kWhite} && !expected.ignore_index && !is_black_and_white) {
     return ambiguity("a mask holds 255, which is no class, and the config sets no `ignore_index`",

@@ -118,7 +118,7 @@ TEST(Masks, WhiteDependsOnTheConfig) {
   const auto is_cause = ElementsAre("cause label/mask-value-out-of-range");
   const auto is_warning = ElementsAre("warning label/ambiguous-mask");
   EXPECT_THAT(rules_in(check_mask("num_classes: 2\n", binary)), is_cause);
-  EXPECT_THAT(rules_in(check_mask("num_classes: 1\n", binary)), is_warning);
+  EXPECT_THAT(rules_in(check_mask("num_classes: 1\n", binary)), IsEmpty());
   EXPECT_THAT(rules_in(check_mask("num_classes: 2\nignore_index: 255\n", binary)), is_warning);
   EXPECT_THAT(rules_in(check_mask("num_classes: 2\n", outlined)), is_warning);
   EXPECT_THAT(rules_in(check_mask("num_classes: 2\nignore_index: -100\n", outlined)), is_cause);
