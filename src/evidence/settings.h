@@ -62,8 +62,8 @@ class Settings {
   static constexpr std::size_t kMaxSettings = 200'000;
 
   Settings(std::string file, std::string text, Syntax syntax);
-  Settings(Settings&&) = default;
-  Settings& operator=(Settings&&) = default;
+  Settings(Settings&&) noexcept = default;
+  Settings& operator=(Settings&&) noexcept = default;
 
   Setting& add(Setting& parent, std::string key, std::size_t start);
 

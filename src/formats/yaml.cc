@@ -199,6 +199,24 @@ std::string for_parser(std::string text, Syntax syntax) {
   return text;
 }
 
+[[noreturn]] void refuse(const Settings& settings, const YAML::Exception& error) {
+  const std::string& text = settings.text();
+  const int line = settings.line_at(std::max(error.mark.pos, 0));
+  const bool is_yaml = settings.syntax() == Syntax::kYaml;
+  if (is_yaml && contains_any(text, {"{{", "{%"})) {
+    throw io::ReadError(Kind::kUnchecked, "it is no YAML until its template is filled in", line);
+  }
+  // The parser's words do not reveal what an editor does not show.
+  std::string message =
+      fmt::format("it is not valid {}: {}", is_yaml ? "YAML" : "JSON", io::as_utf8(error.msg));
+  if (const std::size_t tab = text.find("\n\t"); is_yaml && tab != std::string::npos) {
+    message += fmt::format("; line {} is indented with a tab", settings.line_at(tab + 1));
+  } else if (const std::size_t space = text.find("\xC2\xA0"); space != std::string::npos) {
+    message += fmt::format("; line {} has a no-break space", settings.line_at(space));
+  }
+  throw io::ReadError(Kind::kCorrupt, message, line);
+}
+
 }  // namespace
 
 Settings read_yaml(std::string file, std::string text, Syntax syntax) {
@@ -213,12 +231,7 @@ Settings read_yaml(std::string file, std::string text, Syntax syntax) {
       if (count == kMostDocuments) throw YAML::ParserException(YAML::Mark(), "too many documents");
     }
   } catch (const YAML::Exception& error) {
-    const bool is_template = syntax == Syntax::kYaml && contains_any(settings.text(), {"{{", "{%"});
-    throw io::ReadError(
-        is_template ? Kind::kUnchecked : Kind::kCorrupt,
-        fmt::format("it is not valid {}{}: {}", syntax == Syntax::kJson ? "JSON" : "YAML",
-                    is_template ? " until its template is filled in" : "", io::as_utf8(error.msg)),
-        settings.line_at(std::max(error.mark.pos, 0)));
+    refuse(settings, error);
   }
   Expander expander(settings);
   for (const Node* root : documents.roots()) {

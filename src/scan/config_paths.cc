@@ -1,10 +1,13 @@
 #include "scan/config_paths.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
+#include <set>
 
 #include "io/paths.h"
 #include "io/read_error.h"
@@ -193,20 +196,16 @@ std::vector<Skipped> resolve_paths(const fs::path& config, const Settings& setti
     skipped.push_back(
         {settings.file(), fmt::format("only its first {} paths are followed", kMostPaths), true});
   }
-  const auto skip = [&](const DataPath& path, std::string why, bool is_unchecked) {
-    Skipped entry{fmt::format("{}, named in {}", path.setting->value, settings.file()),
-                  std::move(why), is_unchecked};
-    if (std::ranges::count(skipped, entry) == 0) skipped.push_back(std::move(entry));
-  };
   const Resolver resolver(config, setup);
   for (DataPath& path : setup.paths) {
     try {
       if (!contains_any(path.setting->value, {"://"})) resolver.find(path);
     } catch (const io::ReadError& error) {
       path.found.clear();
-      skip(path, error.what(), true);
+      skipped.push_back({io::shown(path.pattern), error.what(), true});
     }
   }
+  std::map<std::string_view, std::set<int>> lines_by_reason;
   for (DataPath& path : setup.paths) {
     if (!path.found.empty() || !path.labels.empty()) continue;
     const std::string_view why = why_not_local(path.setting->value);
@@ -215,7 +214,13 @@ std::vector<Skipped> resolve_paths(const fs::path& config, const Settings& setti
     const bool is_path =
         setup.trainer != Trainer::kUnknown || contains_any(path.setting->value, {"/", "\\", "."});
     if (path.is_astray || !is_path) continue;
-    skip(path, std::string(why.empty() ? "no such data was found on this machine" : why), false);
+    lines_by_reason[why.empty() ? "it was not found on this machine" : why].insert(
+        settings.line_at(path.setting->start));
+  }
+  for (const auto& [why, lines] : lines_by_reason) {
+    skipped.push_back({fmt::format("the data that {} names on line{} {}", settings.file(),
+                                   lines.size() > 1 ? "s" : "", fmt::join(lines, ", ")),
+                       std::string(why), false});
   }
   return skipped;
 }

@@ -54,10 +54,11 @@ void check_number(Review& review, const Setting& setting, double value) {
                                         "adam_beta2", "adam_betas"});
   if (is_rate_key(name) || is_one_of(name, {"warmup_learning_rate", "warmup_lr", "min_lr"})) {
     if (setting.is_scalar()) check_rate(review, setting, value);
-  } else if (is_beta && !(value >= 0 && value < 1) && is_of_optimizer(setting)) {
+  } else if (is_beta && (value < 0 || !(value < 1)) && is_of_optimizer(setting)) {
     reject(value == 1 ? "makes the optimizer's bias correction divide by 0"
                       : "is outside the range in which a running average converges",
-           "a value from 0 to just below 1; 0.9 and 0.999 are usual");
+           setting.is_item ? "values below 1, such as [0.9, 0.999]"
+                           : "a value below 1, such as 0.9 or 0.999");
   } else if (is_one_of(name, {"momentum", "momentum_optimizer_value"}) && !(value < 1) &&
              is_of_optimizer(setting)) {
     reject("is not below 1, so old gradients never fade and the steps keep growing",

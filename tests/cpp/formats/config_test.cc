@@ -96,6 +96,7 @@ TEST(Yaml, StopsAtAliasesThatExplodeOrLoop) {
   EXPECT_THROW(yaml("a: &a {b: *a}"), io::ReadError);
   EXPECT_THROW(yaml("a: &a {<<: *a}"), io::ReadError);
   EXPECT_TRUE(error_of(yaml, "a: 1\nb: c: d\n").starts_with("2: it is not valid YAML"));
+  EXPECT_TRUE(error_of(yaml, "a:\n\tb: 1\n\tc: 2\n").ends_with("line 2 is indented with a tab"));
 }
 
 TEST(Json, ReadsTabsCommentsAndSurrogatePairs) {
