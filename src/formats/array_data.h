@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "evidence/array.h"
+#include "formats/byte_cursor.h"
+
+// From the bytes of stored arrays to their values. All of it throws `io::ReadError`.
+namespace whynan::formats {
+
+// The numbers in one element, or in one field of a record.
+struct ElementField {
+  std::string name{};
+  std::optional<DType> dtype{};  // None for numbers that cannot be read: long double, float8.
+  bool is_swapped = false;
+  std::int64_t parts = 1;
+  std::int64_t offset = 0;
+  Shape shape{};
+};
+
+struct ElementType {
+  std::int64_t size = 0;
+  std::vector<ElementField> fields{};  // None for text and dates.
+  bool has_objects = false;
+  bool is_raw = false;  // Bytes that may be anything.
+
+  // Makes `member`, repeated to fill `shape`, a field. Returns the offset at which it ends.
+  std::int64_t add(const std::string& name, const ElementType& member, std::int64_t offset,
+                   const Shape& shape);
+};
+
+ElementType element_of(DType dtype, bool is_swapped = false, std::int64_t parts = 1);
+// From NumPy's spelling: "<f4", "|S10", ">c16", "<M8[ns]".
+ElementType numpy_element(std::string_view code);
+
+// `size` times the product of `shape`. Throws for what no array can have.
+std::int64_t bytes_in(const Shape& shape, std::int64_t size);
+Shape dense_strides(const Shape& shape, bool is_fortran);
+void swap_bytes(std::span<char> values, std::size_t width);
+
+struct DenseArray {
+  ArrayName name{};
+  ElementType type{};
+  Shape shape{};
+  bool is_fortran = false;
+
+  // For a field that has a `dtype`.
+  ArrayInfo info_of(const ElementField& field) const;
+  std::int64_t values_in(const ElementField& field) const;
+};
+
+// Hands over the array's bytes in pieces of whole elements.
+void read_elements(io::Source& source, const DenseArray& array,
+                   const std::function<void(std::span<char>)>& take);
+void visit_dense(io::Source& source, const DenseArray& array, ArrayVisitor& visitor);
+
+// A part of a storage, as a tensor sees it. `offset` and `strides` count elements.
+struct StoredView {
+  ArrayName name{};
+  ElementType type{};
+  Shape shape{};
+  Shape strides{};
+  std::int64_t offset = 0;
+};
+
+// Reads a storage of `size` bytes once, forwards, from where the cursor is. Only views with gaps,
+// and those that overlap, are held in memory. An axis of stride 0 is visited once.
+void visit_views(ByteCursor& storage, std::uint64_t size, std::vector<StoredView> views,
+                 ArrayVisitor& visitor);
+
+}  // namespace whynan::formats

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "evidence/array.h"
+#include "formats/byte_cursor.h"
+#include "formats/zip.h"
+
+// The arrays and tensors in pickles, and in what `torch.save` writes. A pickle is read twice, for
+// its structure and then for its values, so that these need not be held. Throws `io::ReadError`.
+namespace whynan::formats {
+
+// Gives the same bytes from their start, each time. The source from before is not read again.
+using Reopen = std::function<io::SourcePtr()>;
+
+// One pickle, or several in a row. `cursor` reads what `open` gives, and is at the first.
+void visit_pickles(ByteCursor& cursor, const Reopen& open, const ArrayName& name,
+                   ArrayVisitor& visitor);
+
+bool is_legacy_torch(std::string_view head);
+void visit_legacy_torch(const Reopen& open, ArrayVisitor& visitor);
+void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor);
+
+}  // namespace whynan::formats
