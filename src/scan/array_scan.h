@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+
+#include "evidence/array.h"
+#include "rules/array_context.h"
+#include "scan/input.h"
+#include "scan/results.h"
+
+namespace whynan::scan {
+
+rules::ArrayFile array_file_of(const Input& input);
+
+// Runs the rules over the arrays of one file, whoever reads them. It must outlive its sinks.
+class ArrayScan : public ArrayVisitor {
+ public:
+  ArrayScan(const Input& input, Results& results)
+      : file_(array_file_of(input)), results_(results) {}
+
+  std::unique_ptr<ArraySink> open(ArrayInfo info) override;
+  void pass_over(const ArrayName& name, const std::string& why) override;
+
+  const rules::ArrayFile& file() const { return file_; }
+
+ private:
+  class Sink;
+
+  void judge(const ArrayProfile& profile);
+  std::string sort_of(const ArrayName& name);
+
+  rules::ArrayFile file_;
+  Results& results_;
+  std::set<std::string> sorts_;
+  std::set<std::string> reasons_;
+};
+
+}  // namespace whynan::scan
