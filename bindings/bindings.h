@@ -17,5 +17,6 @@ void bind_tape(nb::module_& m);
 void bind_sites(nb::module_& m);
 void bind_gate(nb::module_& m);
 void bind_tables(nb::module_& m);
+void bind_arrays(nb::module_& m);
 
 }  // namespace whynan::bindings

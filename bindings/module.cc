@@ -11,6 +11,7 @@ NB_MODULE(_core, m) {
   bind_command(m);
   bind_check(m);
   bind_tables(m);
+  bind_arrays(m);
   bind_evidence(m);
   bind_investigation(m);
   bind_tape(m);

@@ -1,0 +1,134 @@
+"""Reads the datasets of an HDF5 file in slices, and hands them to the rules for arrays."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from whynan import _core
+
+_PIECE_BYTES = 1 << 22
+_LARGEST_PIECE_BYTES = 1 << 27
+# A dataset can state any shape, and reads as its fill value where nothing was written.
+_MOST_UNWRITTEN_BYTES = 1 << 33
+_BEST_COMPRESSION = 2000
+
+
+def scan(scanning: _core.Scanning) -> None:
+    """Check every numeric dataset in the file. No other file is opened."""
+    try:
+        _scan_file(_core.ArrayScan(scanning), scanning.path)
+    except (OSError, KeyError, RuntimeError) as error:
+        if getattr(error, "errno", None) or "open for write" in str(error):
+            raise  # The file itself may be sound.
+        raise ValueError(str(error)) from error
+
+
+def _scan_file(arrays: _core.ArrayScan, path: str | os.PathLike[str]) -> None:
+    import h5py
+
+    with h5py.File(path, "r", locking=False) as file:
+        groups, seen = [("", file)], {file.id}
+        while groups:
+            prefix, group = groups.pop()
+            for key in group:
+                name = prefix + (key if isinstance(key, str) else key.decode("latin-1"))
+                link = group.get(key, getlink=True)
+                if isinstance(link, h5py.ExternalLink):
+                    arrays.pass_over(name, "it is a link to another file; name that file too")
+                # A soft link leads to something that is visited anyway, or out of the file.
+                if not isinstance(link, h5py.HardLink):
+                    continue
+                member = group[key]
+                if isinstance(member, h5py.Dataset):
+                    _scan_dataset(arrays, name, member)
+                elif isinstance(member, h5py.Group) and member.id not in seen:
+                    seen.add(member.id)
+                    groups.append((name + "/", member))
+
+
+def _scan_dataset(arrays: _core.ArrayScan, name: str, dataset: Any) -> None:
+    import h5py
+
+    if not dataset.size:
+        return
+    stored = dataset.id.get_storage_size()
+    if dataset.is_virtual or dataset.external:
+        arrays.pass_over(name, "its values are in other files")
+    elif dataset.nbytes > _MOST_UNWRITTEN_BYTES + _BEST_COMPRESSION * stored:
+        arrays.pass_over(name, "nearly all of it was never written")
+    elif missing := [code for code in _filters(dataset) if not h5py.h5z.filter_avail(code)]:
+        arrays.pass_over(name, f"h5py lacks its compression filter, number {missing[0]}")
+    elif getattr(h5py.check_vlen_dtype(dataset.dtype), "kind", "O") in "fiuc":
+        rows = (row for piece in _slices(dataset, row_bytes=1 << 16) for row in piece.flat)
+        for index, row in enumerate(rows):
+            _scan_values(arrays, name, row.shape, row.dtype, [row], sample=index)
+    else:
+        for path, dtype, shape in _fields(dataset.dtype):
+            pieces = (_select(piece, path) for piece in _slices(dataset))
+            _scan_values(arrays, ".".join((name, *path)), dataset.shape + shape, dtype, pieces)
+
+
+def _scan_values(
+    arrays: _core.ArrayScan,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: Any,
+    pieces: Any,
+    sample: int | None = None,
+) -> None:
+    import numpy as np
+
+    if dtype.kind not in "fiubc":
+        return
+    parts = 2 if dtype.kind == "c" else 1
+    width = dtype.itemsize // parts
+    if width > 8:
+        arrays.pass_over(name, "numbers of this type are not read")
+        return
+    native, part = f"={dtype.kind}{dtype.itemsize}", f"={dtype.kind.replace('c', 'f')}{width}"
+    flat = (np.ascontiguousarray(piece, native).reshape(-1).view(part) for piece in pieces)
+    arrays.scan(name, shape, flat, parts, sample)
+
+
+def _filters(dataset: Any) -> list[int]:
+    properties = dataset.id.get_create_plist()
+    return [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+
+
+def _fields(dtype: Any) -> Iterator[tuple[tuple[str, ...], Any, tuple[int, ...]]]:
+    """Yield the path, the type and the shape of each plain field of an element."""
+    if dtype.base.names is None:
+        yield (), dtype.base, dtype.shape
+        return
+    for name in dtype.base.names:
+        for path, base, shape in _fields(dtype.base[name]):
+            yield (name, *path), base, dtype.shape + shape
+
+
+def _select(piece: Any, path: tuple[str, ...]) -> Any:
+    for name in path:
+        piece = piece[name]
+    return piece
+
+
+def _slices(dataset: Any, row_bytes: int = 0) -> Iterator[Any]:
+    """Yield the dataset in row-major order, cut along the first axis whose rows fit in a piece."""
+    shape = dataset.shape
+    if not shape:
+        yield dataset[...]
+        return
+    sizes = [dataset.dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    axis = min(sum(size > _LARGEST_PIECE_BYTES for size in sizes), len(shape) - 1)
+    size = max(sizes[axis], row_bytes)
+    step = max(_PIECE_BYTES // size, 1)
+    if dataset.chunks:
+        # A chunk that is cut is decompressed once for each of its pieces.
+        whole = math.ceil(step / dataset.chunks[axis]) * dataset.chunks[axis]
+        step = min(whole, max(_LARGEST_PIECE_BYTES // size, 1))
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], step):
+            yield dataset[(*outer, slice(start, start + step))]
