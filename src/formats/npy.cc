@@ -67,8 +67,7 @@ Shape shape_of(const Literal& literal) {
   if (!literal.is_group) fail("a shape is no tuple");
   Shape shape;
   for (const Literal& item : literal.items) {
-    const char* end = item.text.data() + item.text.size();
-    std::from_chars(item.text.data(), end, shape.emplace_back(-1));
+    std::from_chars(item.text.data(), item.text.data() + item.text.size(), shape.emplace_back(-1));
   }
   return shape;
 }
