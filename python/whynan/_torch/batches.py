@@ -14,7 +14,7 @@ from whynan._torch.loading import Field, Load, Loads
 from whynan._torch.recording import Recording
 from whynan._torch.sources import users_variables
 from whynan._torch.tape import Entry, Made, outside_tensor
-from whynan._torch.trees import leaves
+from whynan._torch.trees import near_leaves
 
 _LARGEST_SEARCHED = 1 << 27
 
@@ -157,14 +157,9 @@ def _find_rows(batch: torch.Tensor, length: int | None = None) -> list[int]:
     kinds = (torch.Tensor,) if numpy is None else (torch.Tensor, numpy.ndarray)
     wanted = batch.detach().cpu().reshape(len(batch), -1)
     for _, variable in users_variables():
-        for path, array in leaves(variable, kinds):
+        for array in near_leaves(variable, kinds):
             is_candidate = array.shape[1:] == batch.shape[1:] and array.ndim == batch.dim()
-            if (
-                len(path) > 1
-                or not is_candidate
-                or len(array) <= len(batch)
-                or length not in (None, len(array))
-            ):
+            if not is_candidate or len(array) <= len(batch) or length not in (None, len(array)):
                 continue
             try:
                 if len(array) * wanted.shape[1] <= _LARGEST_SEARCHED:

@@ -44,6 +44,11 @@ def leaves(value: Any, kinds: Any = torch.Tensor, path: Path = ()) -> Iterator[t
             yield from leaves(item, kinds, (*path, key))
 
 
+def near_leaves(value: Any, kinds: Any) -> Iterator[Any]:
+    """`value` itself or what it holds directly, for objects that may reach the whole program."""
+    return (leaf for _, leaf in leaves(value, kinds, (Key(""),) * _DEEPEST))
+
+
 def list_leaves(value: Any) -> list[tuple[Path, torch.Tensor]]:
     """The tensors among `leaves`, quickly for the usual batch: a short list of them."""
     if type(value) is list and len(value) <= 8 and {*map(type, value)} == _ONLY_TENSORS:
