@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from whynan._core import Phase
 from whynan._torch import tensors
-from whynan._torch.tape import Carried, Entry, Frozen, Made, Tape, outside_tensor
+from whynan._torch.tape import Carried, Entry, Frozen, Gradient, Made, Tape, outside_tensor
 
 # A module may pass a result on through an attribute or a hook, which the tape cannot see.
 _RECENT_MODULE_CALLS = 8
@@ -77,19 +77,33 @@ def phases_of(recording: Recording) -> dict[int, Phase]:
     """By serial. What leads to no further call of a model is taken to compute the loss."""
     models = [e.serial for e in recording.entries if e.snapshot and e.model_call == e.serial]
     before_model = set(models)
+    from_gradient = _made_from_gradients(recording.entries)
     phases = {}
     for entry in reversed(recording.entries):
         if entry.serial in before_model:
             before_model.update(i.entry.serial for i in entry.inputs if isinstance(i, Made))
+        writes_weight = outside_tensor(entry.written) is not None and entry.original is None
         if entry.kind.is_backward:
             phases[entry.serial] = Phase.BACKWARD
-        elif outside_tensor(entry.written) is not None and entry.original is None:
+        elif writes_weight or (entry.serial in from_gradient and entry.serial not in before_model):
             phases[entry.serial] = Phase.UPDATE
         elif models and entry.serial > models[0] and entry.serial not in before_model:
             phases[entry.serial] = Phase.LOSS
         else:
             phases[entry.serial] = Phase.FORWARD if entry.model_call else Phase.DATA
     return phases
+
+
+def _made_from_gradients(entries: list[Entry]) -> set[int]:
+    """By serial, up to the next call of a model."""
+    serials: set[int] = set()
+    for entry in entries:
+        if entry.snapshot is None and any(
+            isinstance(each, Gradient) or (isinstance(each, Made) and each.entry.serial in serials)
+            for each in entry.inputs
+        ):
+            serials.add(entry.serial)
+    return serials
 
 
 class _Needs:

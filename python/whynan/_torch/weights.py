@@ -127,6 +127,8 @@ class Weights:
                     names.setdefault(id(parameter), path)
         for position, weight in enumerate(self.alive()):
             names.setdefault(id(weight), f"parameter {position}")
+            if weight.grad is not None:
+                names.setdefault(id(weight.grad), f"{names[id(weight)]}.grad")
         return names
 
     def _declared(self) -> Iterable[torch.Tensor]:
