@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 import os
 import sys
@@ -71,9 +72,21 @@ def users_variables() -> Iterator[tuple[str, object]]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not is_plumbing(frame.f_code.co_filename):
-            yield from list(frame.f_locals.items())
+            yield from _variables_of(frame)
         frame = frame.f_back
     yield from list(getattr(sys.modules.get("__main__"), "__dict__", {}).items())
+
+
+def _variables_of(frame: FrameType) -> list[tuple[str, object]]:
+    """Before Python 3.13, reading `f_locals` leaves a copy on the frame that keeps them alive."""
+    code, scope = frame.f_code, frame.f_locals
+    variables = list(scope.items())
+    is_copy = type(scope) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    # Beyond the frame, `scope` and the argument, a debugger or a caller of `locals()` holds it.
+    if is_copy and frame.f_trace is None and sys.getrefcount(scope) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            scope.pop(name, None)
+    return variables
 
 
 @lru_cache(maxsize=4096)
