@@ -17,6 +17,7 @@ from whynan._torch.intercept_loaders import LoaderInterceptor
 from whynan._torch.intercept_updates import UpdateInterceptor
 from whynan._torch.sources import forget_sites
 from whynan._torch.subject import Subject
+from whynan._torch.tracebacks import stop_hiding
 from whynan._torch.training import Training
 from whynan._torch.watch import Watch
 
@@ -54,6 +55,7 @@ class TorchAdapter:
             except Exception as fault:
                 self._on_fault(fault)
         forget_sites()
+        stop_hiding(error)
         return self._report()
 
     def _investigate(self, incident: Incident) -> None:

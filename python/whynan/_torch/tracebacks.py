@@ -12,22 +12,37 @@ from whynan._torch.sources import PROXY_NAME
 _FOLDER = os.path.join(os.path.dirname(__file__), "")
 
 
+class _Hook:
+    def __init__(self) -> None:
+        self.previous = sys.excepthook
+
+    def __call__(self, kind: Any, error: BaseException, traceback: TracebackType | None) -> None:
+        _clean(error)
+        self.previous(kind, error, error.__traceback__)
+
+
 def hide_own_frames() -> None:
     """Call it when an exception passes: some libraries mind a hook that is there at import."""
-    previous = sys.excepthook
-    if getattr(previous, "__module__", None) == __name__:
-        return
+    if not isinstance(sys.excepthook, _Hook):
+        sys.excepthook = _Hook()
 
-    def hook(kind: Any, error: BaseException, traceback: TracebackType | None) -> None:
-        seen: set[int] = set()
-        link: BaseException | None = error
-        while link is not None and id(link) not in seen:
-            seen.add(id(link))
-            link.__traceback__ = _without_own_frames(link.__traceback__)
-            link = link.__cause__ or link.__context__
-        previous(kind, error, error.__traceback__)
 
-    sys.excepthook = hook
+def stop_hiding(error: BaseException | None) -> None:
+    """`error` is what ends the watched code, if anything."""
+    hook = sys.excepthook
+    if isinstance(hook, _Hook):
+        _clean(error)
+        # Before Python 3.11, an exception leaves a `with` block with the traceback that it had.
+        if error is None or sys.version_info >= (3, 11):
+            sys.excepthook = hook.previous
+
+
+def _clean(error: BaseException | None) -> None:
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__ = _without_own_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def _without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
