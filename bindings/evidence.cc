@@ -135,6 +135,7 @@ void bind_evidence(nb::module_& m) {
   bind_record<Batch>(m, "Batch")
       .def_rw("size", &Batch::size)
       .def_rw("samples", &Batch::samples)
+      .def_rw("has_loader", &Batch::has_loader)
       .def_rw("reloadable", &Batch::reloadable)
       .def_rw("finite_when_loaded", &Batch::finite_when_loaded);
   bind_record<Landmark>(m, "Landmark")

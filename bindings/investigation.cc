@@ -64,6 +64,7 @@ void bind_sighting(nb::module_& m) {
       .def_rw("tensor", &Sighting::tensor)
       .def_rw("error", &Sighting::error)
       .def_rw("step", &Sighting::step)
+      .def_rw("is_step_known", &Sighting::is_step_known)
       .def_rw("epoch", &Sighting::epoch, kAcceptsNone)
       .def_rw("rank", &Sighting::rank, kAcceptsNone)
       .def_rw("tolerated", &Sighting::tolerated)

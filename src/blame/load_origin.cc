@@ -13,11 +13,15 @@ std::string_view last_part(std::string_view name) { return name.substr(name.rfin
 // A statement's inputs are all the arrays that it names, whole samples included, so the field
 // that it carries on is told by its key.
 std::vector<ValueId> likely_inputs(const Trace& trace, const Op& op, const Value& output) {
+  // In the user's own statement, a number may be a position in the batch as well as in a sample.
+  const bool is_position =
+      last_part(output.name).find_first_not_of("0123456789") == std::string::npos;
+  const bool is_keyed = (output.name.find('.') != std::string::npos || !output.row) &&
+                        (!is_position || op.name == "collate");
   std::vector<ValueId> all;
   std::vector<ValueId> same_key;
   for (const Operand& input : op.inputs) {
     all.push_back(input.value);
-    const bool is_keyed = output.name.find('.') != std::string::npos || !output.row;
     if (is_keyed && last_part(input.name) == last_part(output.name) && trace.value(input).row) {
       same_key.push_back(input.value);
     }
@@ -66,6 +70,7 @@ std::optional<LoadOrigin> walk_back(const Trace& trace, ValueId id, std::optiona
     if (!trace.value(*earlier).producer) {
       // A flaw elsewhere in the dataset's array does not excuse this statement's own arithmetic.
       const bool is_own = !op->arithmetic_fault.empty() && !trace.value(*earlier).has_infinity();
+      if (trace.value(*earlier).row) row = trace.value(*earlier).row;
       return LoadOrigin{is_own ? Stage::kTransform : Stage::kStored, is_own ? id : *earlier,
                         value.producer, row};
     }

@@ -35,6 +35,7 @@ struct Sighting {
   std::string error{};   // "Type: message".
 
   std::int64_t step = 0;
+  bool is_step_known = true;  // False for harm that was found only at the end.
   std::optional<std::int64_t> epoch{};
   std::optional<std::int64_t> rank{};  // Set when several processes train together.
 

@@ -14,6 +14,7 @@ namespace whynan {
 struct Batch {
   int size = 0;
   std::vector<std::int64_t> samples{};  // Dataset indices by row; empty when unknown.
+  bool has_loader = false;              // Code that the trace does not show has worked on it.
   bool reloadable = false;
   bool finite_when_loaded = false;
 };

@@ -128,8 +128,11 @@ void reload_suspect_batch(Bench& bench, rules::Inquiry& inquiry) {
       break;
     }
   }
-  if (!inquiry.samples && first.origin && first.origin->row) {
-    inquiry.samples = blame::Rows{suspect->batch, {*first.origin->row}, true};
+  // A sample that is bad before collation outweighs a guess at the layout of the batch.
+  if (const auto source = first.origin ? first.origin->row : std::nullopt) {
+    if (!inquiry.samples || std::ranges::count(inquiry.samples->rows, *source) == 0) {
+      inquiry.samples = blame::Rows{suspect->batch, {*source}, true};
+    }
   }
   inquiry.reloading = std::move(first);
 }

@@ -103,7 +103,7 @@ void add_context(const Inquiry& inquiry, Finding& finding) {
     }
   }
   Place& main = finding.where.front();
-  if (!main.step) {
+  if (!main.step && sighting.is_step_known) {
     main.step = sighting.step;
     main.epoch = sighting.epoch;
   }

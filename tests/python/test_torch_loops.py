@@ -212,7 +212,7 @@ def test_the_backward_of_a_custom_function():
             descend(optimizer, Magnitude.apply(model(torch.full((8, 4), level))).mean())
 
     where = {"line": "inputs / inputs.abs()", "step": 2, "phase": "backward"}
-    assert_cause(train, "domain/division-by-zero", **where)
+    assert_cause(train, "gradient/singular", **where)
     assert are_finite(model)
 
 

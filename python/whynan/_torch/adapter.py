@@ -104,7 +104,10 @@ class TorchAdapter:
         for name in sorted(training.compiled):
             why = "it is compiled, so only its results were checked; a repeat runs it uncompiled"
             report.skip(f"the inside of `{name}`", why, unchecked=False)
-        if training.has_unseen_backward:
+        may_have_trained = training.has_hidden_code and bool(training.weights.optimizers)
+        if training.has_unseen_backward or (
+            may_have_trained and not training.progress.backward_passes
+        ):
             why = "they ran inside a module, a compiled function or another thread"
             report.skip("the losses and backward passes", why, unchecked=True)
         if self._fault:

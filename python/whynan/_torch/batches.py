@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -27,6 +27,7 @@ class Batch:
 
     def describe(self) -> _core.Batch:
         described = _core.Batch(size=self.size, samples=self.samples)
+        described.has_loader = self.load is not None
         if self.load is not None and self.load.fetch is not None:
             described.reloadable = self.load.is_reloadable
             described.finite_when_loaded = self.load.fetch.is_finite
@@ -39,7 +40,15 @@ Membership = tuple[int, Field]  # With the position of the batch in `Batches.fou
 class Batches:
     """Those of one recording. They are numbered as they are met, so the same in every repeat."""
 
-    def __init__(self, recording: Recording, loads: Loads, *, is_first_step: bool) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        loads: Loads,
+        on_load: Callable[[Load], object],
+        *,
+        is_first_step: bool,
+    ) -> None:
+        self._on_load = on_load
         self.found: list[Batch] = []
         self._loaded = loads.by_tensor()
         self._latest = loads.latest
@@ -69,6 +78,7 @@ class Batches:
         position = next((i for i, batch in enumerate(self.found) if batch.load is load), None)
         if position is None:
             position = len(self.found)
+            self._on_load(load)
             self.found.append(Batch(load.size, load.samples(), load))
         return position, load.field_of(path, tuple(tensor.shape))
 
@@ -128,8 +138,10 @@ class Batches:
         return self._by_rows[key]
 
     def _samples_of(self, tensor: torch.Tensor) -> list[int]:
-        if self._latest is not None and self._latest.size == len(tensor):
-            return self._latest.samples()
+        latest = self._latest
+        # Of a batch of arrays or texts, the script makes tensors itself.
+        if latest is not None and not latest.leaves and latest.size == len(tensor):
+            return latest.samples()
         found = _find_rows(tensor)
         is_whole_dataset = id(tensor) in self._lasting or self._is_first_step
         return found or (list(range(len(tensor))) if is_whole_dataset else [])

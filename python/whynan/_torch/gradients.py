@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import torch
@@ -16,13 +17,19 @@ from whynan._torch.training import Training
 from whynan._torch.trees import tensors_in
 from whynan._torch.weights import parameters_of
 
-# A scaler that still overflows at this scale has probably met more than an overflow.
-_SUSPICIOUS_SCALE = 1024
+# A scaler that still overflows below this scale has probably met more than an overflow.
+_SUSPICIOUS_SCALE = 1
+_MOST_BYTES_KEPT = 256 << 20
 # So many bad gradients in a row are not being dealt with, even if no update follows them.
 _LONGEST_STREAK = 8
 
 
 class GradientCheck:
+    """A repeat runs the user's code again, which may leave marks that whynan cannot undo.
+
+    So a gradient that the script or its scaler deals with is looked into only when the script ends.
+    """
+
     def __init__(self, training: Training) -> None:
         self._training = training
         self._loss = 0.0
@@ -31,7 +38,10 @@ class GradientCheck:
         # The script may yet drop or mend a bad gradient, so it is held until the next update.
         self._suspect: Incident | None = None
         self._streak = 0
-        self._has_tolerated = False
+        self._results: list[weakref.ref[torch.Tensor]] = []  # Of `autograd.grad`, if it was that.
+        self._tolerated: Incident | None = None
+        self._overflow: Incident | None = None  # Under a scaler, unless a good step has followed.
+        self._overflows = 0
 
     def on_scaling(self, scaler: Any, losses: Any) -> None:
         self._scaling = (float(scaler.get_scale()), tensors_in(losses))
@@ -43,6 +53,8 @@ class GradientCheck:
         losses = [loss for loss in losses if loss.numel() == 1]
         self._loss = sum(tensors.peaks(losses))
         if not math.isfinite(self._loss):
+            # An update that makes new weights, in place of writing to them, goes unseen.
+            self.settle(is_unhandled=bool(self._results))
             training = self._training
             training.investigate(training.incident_about(Harm.LOSS, losses, backward.site))
 
@@ -55,34 +67,66 @@ class GradientCheck:
         ]
         found = tensors.peaks([gradient for _, gradient in pairs])
         if math.isfinite(sum(found)):
+            self._overflow, self._overflows = None, 0
             self.settle()
             if history.add_reading(training.step, self._loss, max(found, default=0) / (scale or 1)):
                 training.upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
             return
         history.add_reading(training.step, self._loss, 0)
-        if scale is not None and not self._is_worth_a_look(scale):
-            return
         recording = record(training.tape, Aim.GRADIENTS, [backward])
         incident = training.incident(Harm.GRADIENT, recording, backward.site)
         incident.tensor = next(w for (w, _), peak in zip(pairs, found) if not math.isfinite(peak))
         incident.loss_scale = scale
-        if scale is not None:
+        if scale is None:
+            self._hold(incident)
+        elif self._is_worth_a_look(scale):
+            self._overflow = None
             training.investigate(incident)
-            return
-        self._suspect = self._suspect or incident
-        self._streak += 1
-        if self._streak >= _LONGEST_STREAK:
-            self.settle(is_unhandled=True)
+        else:
+            self._overflow, self._overflows = incident, self._overflows + 1
+
+    def check_returned(self, call: Entry, inputs: Any, returned: Any) -> None:
+        """For `autograd.grad`, which leaves no gradient on a weight."""
+        training, self._scaling = self._training, None
+        weights = set(map(id, training.weights.alive()))
+        pairs = [
+            (weight, gradient)
+            for weight, gradient in zip(tensors_in(inputs), returned)
+            if gradient is not None and id(weight) in weights
+        ]
+        bad = [pair for pair in pairs if tensors.is_bad(pair[1])]
+        if pairs:
+            training.weights.history.add_reading(training.step, self._loss, 0)
+        if bad:
+            incident = training.incident_about(Harm.GRADIENT, [bad[0][1]], call.site)
+            incident.tensor = bad[0][0]
+            self._results = [weakref.ref(gradient) for _, gradient in bad]
+            self._hold(incident)
 
     def settle(self, *, is_unhandled: bool = False) -> None:
         """The script has had its chance. What it dealt with earns one warning."""
         incident, self._suspect, self._streak = self._suspect, None, 0
         if incident is None:
             return
-        incident.tolerated = not is_unhandled and not any(map(tensors.is_bad, self._gradients()))
-        if not (incident.tolerated and self._has_tolerated):
-            self._has_tolerated |= incident.tolerated
+        if is_unhandled or any(map(tensors.is_bad, self._gradients())):
             self._training.investigate(incident)
+        elif self._tolerated is None:
+            incident.tolerated = True
+            weights = self._training.weights.alive()
+            if (
+                sum(weight.numel() * weight.element_size() for weight in weights)
+                <= _MOST_BYTES_KEPT
+            ):
+                incident.weights = [(weight, weight.detach().clone()) for weight in weights]
+            self._tolerated = incident
+
+    def finish(self, *, has_failed: bool) -> None:
+        self.settle(is_unhandled=has_failed)
+        # One skipped step is the scaler's business, even if it is the last.
+        if self._overflow is not None and self._overflows > 1:
+            self._training.investigate(self._overflow)
+        if self._tolerated is not None:
+            self._training.investigate(self._tolerated)
 
     def are_clear(self) -> bool:
         gradients = [weight.grad for weight in self._training.weights.alive()[:4]]
@@ -91,11 +135,18 @@ class GradientCheck:
     def _gradients(self) -> list[torch.Tensor]:
         weights = self._training.weights
         updated = [weight for each in weights.optimizers for weight in parameters_of(each)]
-        return [weight.grad for weight in updated or weights.alive() if weight.grad is not None]
+        gradients = [weight.grad for weight in updated or weights.alive()]
+        return [g for g in [*gradients, *(weak() for weak in self._results)] if g is not None]
+
+    def _hold(self, incident: Incident) -> None:
+        self._suspect = self._suspect or incident
+        self._streak += 1
+        if self._streak >= _LONGEST_STREAK:
+            self.settle(is_unhandled=True)
 
     def _is_worth_a_look(self, scale: float) -> bool:
         """A repeat is costly, so the overflows that get one grow ever further apart."""
-        if scale > _SUSPICIOUS_SCALE:
+        if scale >= _SUSPICIOUS_SCALE:
             return False
         self._suspicious_overflows += 1
         return self._suspicious_overflows & (self._suspicious_overflows - 1) == 0

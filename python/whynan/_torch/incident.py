@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ class Update:
 @dataclass
 class Incident:
     harm: _core.Harm
-    subject: Recording | Update | Load  # What can be run again.
+    subject: Recording | Update | Load | None  # What can be run again.
     site: Site | None
     step: int
     epoch: int | None
@@ -34,6 +35,8 @@ class Incident:
     error: str = ""
     tolerated: bool = False
     loss_scale: float | None = None
+    # With their values at the time, if training has gone on since.
+    weights: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
 
 
 def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _core.Sighting:
@@ -44,6 +47,7 @@ def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _c
         tensor=tensor if isinstance(tensor, str) else names.get(id(tensor), "a weight"),
         error=incident.error,
         step=incident.step,
+        is_step_known=incident.subject is not None,
         epoch=incident.epoch,
         rank=torch.distributed.get_rank() if is_distributed() else None,
         tolerated=incident.tolerated,

@@ -17,6 +17,12 @@ from whynan._torch.sources import Site, current_site
 from whynan._torch.tracebacks import hide_own_frames
 from whynan._torch.watch import Watch
 
+_LAYERS_WITH_A_FAST_PATH = (
+    torch.nn.MultiheadAttention,
+    torch.nn.TransformerEncoder,
+    torch.nn.TransformerEncoderLayer,
+)
+
 
 class _Mode(TorchFunctionMode):
     def __init__(self, interceptor: Interceptor) -> None:
@@ -65,6 +71,9 @@ class Interceptor:
         wrap(torch.jit.ScriptFunction, "__call__", self._call_opaque)
         wrap(*private.FUNCTIONAL_CALL, self._call_opaque)
         wrap(torch, "compile", self._compile)
+        wrap(torch.utils, "swap_tensors", self._swap_tensors)
+        for layer in _LAYERS_WITH_A_FAST_PATH:
+            wrap(layer, "forward", self._call_opaque)
         self.gate.mode = _Mode(self)
         private.push_function_mode(self.gate.mode)
 
@@ -169,7 +178,10 @@ class Interceptor:
 
     def _call_opaque(self, original: Function, kind: Kind = OPAQUE) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not (self.is_outermost() and self.gate.is_eager()):
+            if self._is_in_module or is_dynamo_compiling() or not self.is_outermost():
+                return original(*args, **kwargs)
+            if not self.gate.is_eager():
+                self.watch.training.has_hidden_code = True
                 return original(*args, **kwargs)
             return self.observe(kind, original, original, args, kwargs, current_site())
 
@@ -179,6 +191,13 @@ class Interceptor:
         """The mode would see it too, but by a slower way."""
         return self._call_opaque(original, BACKWARD)
 
+    def _swap_tensors(self, original: Function) -> Function:
+        def swap(*args: Any, **kwargs: Any) -> Any:
+            self.tell(self.watch.let_go)
+            return original(*args, **kwargs)
+
+        return self.unwatched(swap)
+
     def _compile(self, original: Function) -> Function:
         def compile_(model: Any = None, **options: Any) -> Any:
             if model is None:
@@ -186,6 +205,7 @@ class Interceptor:
             compiled = original(model, **options)
             if isinstance(compiled, torch.nn.Module):
                 return compiled
+            self.watch.training.has_hidden_code = True
             self.watch.training.compiled.add(getattr(model, "__qualname__", "a function"))
             return wraps(compiled)(self._call_opaque(compiled))
 

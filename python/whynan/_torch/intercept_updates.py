@@ -70,7 +70,10 @@ class UpdateInterceptor:
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         interceptor = self._interceptor
-        if is_dynamo_compiling() or not interceptor.is_on or not self._gate.is_own_thread():
+        if is_dynamo_compiling() or not interceptor.is_on:
+            return None
+        if not self._gate.is_own_thread():
+            self._watch.training.has_unseen_backward = True
             return None
         is_outermost = interceptor.is_outermost()
         if self._optimizer is not None or self._watch.training.is_investigating:

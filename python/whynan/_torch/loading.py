@@ -23,6 +23,7 @@ class Fetch:
     is_batched: bool
     random_states: list[Any]  # Of `generators_of` its dataset.
     is_finite: bool
+    is_one_call: bool = False  # The dataset was indexed with the whole list.
 
 
 class Parcel:
@@ -58,7 +59,7 @@ def follow_copy(tensor: Any, copy: Any) -> None:
 
 
 def generators_of(dataset: Any, collate: Any) -> list[Any]:
-    if type(_innermost(dataset)) is TensorDataset and collate is default_collate:
+    if type(innermost(dataset)) is TensorDataset and collate is default_collate:
         return []
     own = randomness.generators_in([dataset, collate])
     return [torch.default_generator, *randomness.other_global_generators(), *own]
@@ -73,7 +74,11 @@ def begin_fetch(fetcher: Any, indices: Any) -> Fetch:
     is_batched = fetcher.auto_collation
     states = [_portable(randomness.state_of(each)) for each in generators] if generators else []
     # A batch that is a mere copy needs no check now: a reload shows what it was.
-    return Fetch(list(indices) if is_batched else [indices], is_batched, states, only_copies)
+    if is_batched:
+        return Fetch(list(indices), True, states, only_copies)
+    if isinstance(indices, list):
+        return Fetch(indices, True, states, only_copies, is_one_call=True)
+    return Fetch([indices], False, states, only_copies)
 
 
 def _portable(state: Any) -> Any:
@@ -95,7 +100,7 @@ def end_fetch(fetch: Fetch, batch: Any) -> None:
     fetch.is_finite = math.isfinite(sum(tensors.peaks(floats)))
 
 
-def _innermost(dataset: Any) -> Any:
+def innermost(dataset: Any) -> Any:
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
@@ -118,13 +123,22 @@ class Load:
     fetch: Fetch | None
     position: int | None  # Of the batch in its pass, if that tells which samples it holds.
     leaves: list[tuple[trees.Path, weakref.ref[torch.Tensor]]] = field(default_factory=list)
+    worker_setup: Any = None
+    # For each row, its position in `fetch.indices`, if the collate function sorts or drops samples.
+    order: list[int] | None = None
 
     @property
     def is_reloadable(self) -> bool:
-        return self.fetch is not None and not isinstance(self.dataset, IterableDataset)
+        return self.fetch is not None and not self.fetch.is_one_call and not self._is_stream
+
+    @property
+    def _is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
 
     @property
     def size(self) -> int:
+        if self.order is not None:
+            return len(self.order)
         first = next((t for _, weak in self.leaves if (t := weak()) is not None), None)
         rows = first.shape[0] if first is not None and first.dim() > 0 else 1
         if self.fetch is None:
@@ -132,7 +146,9 @@ class Load:
         asked = len(self.fetch.indices)
         # The last batch of a stream may be short.
         return (
-            asked if self.is_reloadable or self.collate is not default_collate else min(asked, rows)
+            asked
+            if not self._is_stream or self.collate is not default_collate
+            else min(asked, rows)
         )
 
     def samples(self) -> list[int]:
@@ -140,9 +156,11 @@ class Load:
         if self.fetch is None:
             return []
         indices, dataset = self.fetch.indices, self.dataset
-        if not self.is_reloadable:
+        if self._is_stream:
             start = (self.position or 0) * len(indices)
             return [] if self.position is None else list(range(start, start + self.size))
+        if self.order is not None:
+            indices = [indices[position] for position in self.order]
         try:
             while type(dataset) is Subset:
                 indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from whynan._torch import private, randomness, tensors
 
@@ -87,7 +88,9 @@ class Layout:
         if not self._norms:
             return None
         known = [(path, table[name]) for path, table, name in self._norms]
-        known = [(path, tensor) for path, tensor in known if tensor is not None]
+        known = [
+            (path, tensor) for path, tensor in known if tensor is not None and not is_lazy(tensor)
+        ]
         found = tensors.peaks([tensor for _, tensor in known])
         if math.isfinite(sum(found)):
             return None

@@ -140,6 +140,24 @@ def without_hooks(optimizer: torch.optim.Optimizer) -> Any:
     return copy
 
 
+def worker_setup(iterator: Any) -> tuple[Any, int] | None:
+    """The `worker_init_fn`, and the number of workers."""
+    initialise = getattr(iterator, "_worker_init_fn", None)
+    return None if initialise is None else (initialise, iterator._num_workers)
+
+
+@contextmanager
+def as_a_worker(dataset: Any, workers: int) -> Iterator[None]:
+    """`get_worker_info` answers as in the first of them."""
+    module = _torch.utils.data._utils.worker
+    before = module._worker_info
+    module._worker_info = module.WorkerInfo(id=0, num_workers=workers, seed=0, dataset=dataset)
+    try:
+        yield
+    finally:
+        module._worker_info = before
+
+
 def loader_state(iterator: Any) -> tuple[Any, Any, int, int]:
     """The dataset, the collate function, the number of workers and the batches given so far."""
     return iterator._dataset, iterator._collate_fn, iterator._num_workers, iterator._num_yielded

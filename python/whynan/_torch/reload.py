@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._torch import loading, randomness, tensors, trees
+from whynan._torch import loading, private, randomness, tensors, trees
 from whynan._torch.batches import Batch
 from whynan._torch.loading import Load
+from whynan._torch.row_order import order_of_rows
 from whynan._torch.statements import StatementTracer
 
 
@@ -19,19 +21,39 @@ class Reloader:
         assert load.fetch is not None
         self._load = load
         self._fetch = load.fetch
+        if load.worker_setup is not None:
+            initialise, workers = load.worker_setup
+            with (
+                randomness.left_as_found(),
+                private.as_a_worker(load.dataset, workers),
+                suppress(Exception),
+            ):
+                initialise(0)
         self._generators = loading.generators_of(load.dataset, load.collate)
-        # By row, the random state that each sample started from.
+        # By position in the fetch, the random state that each sample started from.
         self._starts: dict[int, randomness.Saved] = {}
+
+    def find_order(self) -> None:
+        load = self._load
+        if not self._fetch.is_batched or len(self._fetch.indices) < 2:
+            return
+        with randomness.left_as_found(self._generators), suppress(Exception):
+            self._set_randomness(_core.Experiment())
+            samples = [self._read(position) for position in range(len(self._fetch.indices))]
+            load.order = order_of_rows(load.collate, samples, load.collate(samples.copy()))
 
     def run(self, experiment: _core.Experiment) -> _core.Trace:
         load = self._load
-        rows = experiment.rows or list(range(len(self._fetch.indices)))
+        positions = [self._position_of(row) for row in experiment.rows]
         tracer = StatementTracer(load.dataset, experiment.sought)
         batch, error = None, ""
         with randomness.left_as_found(self._generators):
             self._set_randomness(experiment)
             try:
-                samples = [self._load_sample(tracer, row, experiment) for row in rows]
+                samples = [
+                    self._load_sample(tracer, position, experiment)
+                    for position in positions or range(len(self._fetch.indices))
+                ]
                 batch = tracer.collate(
                     load.collate, samples if self._fetch.is_batched else samples[0]
                 )
@@ -51,7 +73,7 @@ class Reloader:
             for generator in self._generators:
                 randomness.reseed(generator, experiment.seed)
         elif experiment.rows:
-            randomness.restore(self._starts.get(experiment.rows[0], []))
+            randomness.restore(self._starts.get(self._position_of(experiment.rows[0]), []))
         else:
             for generator, state in zip(self._generators, self._fetch.random_states):
                 try:
@@ -59,13 +81,25 @@ class Reloader:
                 except (TypeError, ValueError, RuntimeError):
                     break  # The worker had generators that this process has not.
 
-    def _load_sample(self, tracer: StatementTracer, row: int, experiment: _core.Experiment) -> Any:
+    def _position_of(self, row: int) -> int:
+        return row if self._load.order is None else self._load.order[row]
+
+    def _load_sample(
+        self, tracer: StatementTracer, position: int, experiment: _core.Experiment
+    ) -> Any:
         if not experiment.rows and experiment.seed is None:
-            self._starts[row] = randomness.save(self._generators)
-        dataset, index = self._load.dataset, self._fetch.indices[row]
+            self._starts[position] = randomness.save(self._generators)
+        order = self._load.order
+        if order is not None and position not in order:
+            return self._read(position)  # The collate function drops it.
+        row = position if order is None else order.index(position)
+        return tracer.load(row, lambda: self._read(position))
+
+    def _read(self, position: int) -> Any:
+        dataset, index = self._load.dataset, self._fetch.indices[position]
         if self._fetch.is_batched and getattr(dataset, "__getitems__", None):
-            return tracer.load(row, lambda: dataset.__getitems__([index])[0])
-        return tracer.load(row, lambda: dataset[index])
+            return dataset.__getitems__([index])[0]
+        return dataset[index]
 
     def _changed_rows(self, reloaded: dict[trees.Path, torch.Tensor]) -> set[int]:
         load = self._load

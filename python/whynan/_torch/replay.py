@@ -196,7 +196,9 @@ class Replay:
             repeated = self._output_of(maker, frozen.index)
             # An experiment may change it. Whether it can be made again is told by the plain repeat.
             key = (maker.serial, frozen.index)
-            if self._repeatable.setdefault(key, tensors.are_alike(repeated, original)):
+            are_both_bad = tensors.is_bad(repeated) and tensors.is_bad(original)
+            is_same = are_both_bad or tensors.are_alike(repeated, original)
+            if self._repeatable.setdefault(key, is_same):
                 return repeated
         elif id(original) in self._lookalikes:
             return self._lookalikes[id(original)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from whynan._torch import tensors
 from whynan._torch.incident import Incident
 from whynan._torch.recording import Aim, record
 from whynan._torch.sources import Site
-from whynan._torch.tape import Entry
+from whynan._torch.tape import Entry, Gradient, is_weight, outside_tensor
 from whynan._torch.training import Training
 
 
@@ -42,18 +42,24 @@ class ResultCheck:
     def on_read(self, result: torch.Tensor, site: Site | None) -> None:
         tape = self._training.tape
         made = tape.current.find(result)
-        if made is None or made.entry.model_call <= self._last_backward or result.numel() != 1:
+        if made is None or made.entry.model_call <= self._last_backward:
+            return
+        if result.numel() != 1 and (self._doubt is None or not self._doubt.is_output):
             return
         model_call = made.entry.model_call
         if not tensors.is_bad(result):
             if self._doubt is not None and self._doubt.is_output:
                 self._drop_doubt_about(model_call)
             return
+        if result.numel() != 1:
+            return
         if self._doubt is None or self._doubt.is_output:
-            # Without a module, it may be no more than a logged norm of the weights.
             is_loss = result.requires_grad and tape.current.has_model_call
             harm = Harm.LOSS if is_loss else Harm.EVALUATION
-            self._doubt = _Doubt(self._training.incident_about(harm, [result], site), model_call)
+            incident = self._training.incident_about(harm, [result], site)
+            if not self._comes_from_model(incident.subject):
+                return
+            self._doubt = _Doubt(incident, model_call)
         if not result.requires_grad and not tape.has_graph:
             self.settle()
 
@@ -97,3 +103,17 @@ class ResultCheck:
     def _drop_doubt_about(self, model_call: int) -> None:
         if self._doubt is not None and self._doubt.model_call == model_call:
             self._doubt = None
+
+    def _comes_from_model(self, recording: Any) -> bool:
+        """A statistic of the weights alone, such as the spread of a single bias, does not."""
+        entries = recording.entries
+        if self._training.weights.has_models:
+            return any(entry.snapshot and entry.snapshot.layout.has_weights for entry in entries)
+        outside = [
+            outside_tensor(each)
+            for entry in entries
+            for each in entry.inputs
+            if not isinstance(each, Gradient)
+        ]
+        has_data = any(tensor is not None and not is_weight(tensor) for tensor in outside)
+        return has_data or any(not entry.inputs for entry in entries)

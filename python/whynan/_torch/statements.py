@@ -159,7 +159,8 @@ class StatementTracer:
             return None
         if code.co_name.startswith("<") and code.co_name != "<lambda>":
             return None  # A comprehension is a part of its statement.
-        owner = frame.f_locals.get("self")
+        is_method = code.co_name.startswith("__") and code.co_argcount > 0
+        owner = frame.f_locals.get(code.co_varnames[0] if is_method else "self")
         transform = code.co_name if code.co_name != "<lambda>" else "a lambda"
         if owner is not None:
             is_entry = code.co_name in _ENTRY_POINTS

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 import torch
+from torch.utils.data import default_collate
 
 from whynan import _core
 from whynan._core import Action
@@ -35,15 +39,17 @@ class Subject:
         if isinstance(subject, Update) and isinstance(incident.tensor, torch.Tensor):
             name = self._names.get(id(incident.tensor), "")
             return repeat_update(subject, incident.tensor, name, incident.site, experiment)
-        assert isinstance(subject, Recording)
-        return self._replay(subject, experiment)
+        if not isinstance(subject, Recording):
+            return _core.Trace(gaps=["the step that did it was not seen"])
+        with _as_they_were(incident.weights):
+            return self._replay(subject, experiment)
 
     def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:
         training = self._training
         if id(recording) not in self._batches:
             is_first_step = self._incident.step == 0
             self._batches[id(recording)] = Batches(
-                recording, training.loads, is_first_step=is_first_step
+                recording, training.loads, self._find_order, is_first_step=is_first_step
             )
         batches = self._last_batches = self._batches[id(recording)]
         trace = Replay(recording, experiment, batches, training.weights, self._names).run()
@@ -60,6 +66,29 @@ class Subject:
             found = self._last_batches.found[experiment.batch or 0].load
             assert found is not None
             load = found
+        return self._reloader_of(load).run(experiment)
+
+    def _reloader_of(self, load: Load) -> Reloader:
         if load not in self._reloaders:
             self._reloaders[load] = Reloader(load)
-        return self._reloaders[load].run(experiment)
+        return self._reloaders[load]
+
+    def _find_order(self, load: Load) -> None:
+        if (
+            load.is_reloadable
+            and load.collate is not default_collate
+            and load not in self._reloaders
+        ):
+            self._reloader_of(load).find_order()
+
+
+@contextmanager
+def _as_they_were(weights: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
+    present = [weight.data for weight, _ in weights]
+    try:
+        for weight, earlier in weights:
+            weight.data = earlier
+        yield
+    finally:
+        for (weight, _), data in zip(weights, present):
+            weight.data = data

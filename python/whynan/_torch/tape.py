@@ -20,6 +20,7 @@ __all__ = ["Carried", "Entry", "Gradient", "Made"]
 
 # A tensor from outside is copied before its first write in a segment, up to these sizes.
 _LARGEST_ORIGINAL, _LARGEST_ORIGINAL_OF_A_BATCH = 1 << 16, 1 << 22
+_LARGEST_COPIED_ARRAY = 1 << 20  # In bytes.
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 Frozen = Union[Made, Carried, Gradient, torch.Tensor]
@@ -91,6 +92,10 @@ def _freeze_other(tape: Tape, entry: Entry, argument: Any) -> Any:
         entry.randomness = [*(entry.randomness or ()), *randomness.save([argument])]
         return argument
     if type(argument).__name__ == "ndarray":
-        tape.note_outside(argument)
-        return argument
+        # The script may reuse, resize or unmap it.
+        kept = argument.copy(order="K") if argument.nbytes <= _LARGEST_COPIED_ARRAY else argument
+        tape.note_outside(kept)
+        return kept
+    if type(argument) is list:
+        tape.current.size += len(argument) // 64
     return map_leaves(partial(tape.freeze, entry), (torch.Tensor, torch.Generator), argument)

@@ -217,6 +217,8 @@ class Tracer(private.TorchDispatchMode):
                 )
                 if is_literal:
                     self._describe_literal(self.ledger.values[value_id], content)
+                if is_literal or not is_tensor:
+                    self._note_if_data(name, self.ledger.values[value_id])
                 inputs.append(
                     _Input(_core.Operand(value=value_id, role=role, name=formal.name), content)
                 )
@@ -226,6 +228,12 @@ class Tracer(private.TorchDispatchMode):
         value.source = source_of(self._locate()[0] or self.site)
         if tensor.dim() == 0:
             value.provenance = Provenance.CONSTANT
+
+    def _note_if_data(self, op_name: str, literal: _core.Value) -> None:
+        """A NaN that is written into data marks a gap in it, and is no setting."""
+        stores = op_table.class_of(op_name) in (OpClass.FILL, OpClass.MOVE, OpClass.SELECT)
+        if stores and self.phase is Phase.DATA and literal.stats.nan + literal.stats.pos_inf > 0:
+            literal.provenance = Provenance.DATA
 
     def _add_outputs(
         self, op: _core.Op, outputs: list[torch.Tensor], changed: list[torch.Tensor]

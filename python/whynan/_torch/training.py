@@ -27,6 +27,8 @@ class Training:
         self.is_investigating = False
         self.compiled: set[str] = set()
         self.has_unseen_backward = False
+        # A compiled function or a function transform ran, and may have trained.
+        self.has_hidden_code = False
         self.are_gradients_cleared = False
         # The step at which the loss or the gradients last left their usual level.
         self.upset: Recording | None = None

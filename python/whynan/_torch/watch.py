@@ -14,7 +14,7 @@ from whynan._torch import private, randomness, tensors
 from whynan._torch.calls import Kind, writes_by_keyword
 from whynan._torch.gradients import GradientCheck
 from whynan._torch.incident import Incident, Update
-from whynan._torch.loading import Fetch, Load
+from whynan._torch.loading import Fetch, Load, Loads, innermost
 from whynan._torch.recording import Aim, record, record_ending
 from whynan._torch.results import ResultCheck
 from whynan._torch.sources import Site, current_site
@@ -24,6 +24,7 @@ from whynan._torch.trees import tensors_in
 from whynan._torch.weights import rate_of
 
 _MOST_BACKWARD_PASSES_IN_A_SEGMENT = 16
+_SIZE_OF_AN_EVALUATION = 512  # On the tape; a segment then holds 16.
 _BY_HAND = 0  # In place of an optimizer's id.
 
 
@@ -63,7 +64,7 @@ class Watch:
         if kind.writes or (kwargs and writes_by_keyword(kwargs)):
             return self._before_write(kind, function, args, kwargs, site)
         entry = self._begin(kind, function, args, kwargs, site)
-        if kind.is_backward:
+        if kind.is_backward or (kind.differentiates and not kwargs.get("create_graph")):
             self._before_backward(entry, tensors_in(args[0]))
         elif kind.cleans and args and isinstance(args[0], torch.Tensor):
             if kind.is_test and args[0].requires_grad:
@@ -86,6 +87,7 @@ class Watch:
         elif not args or result is not args[0]:
             self._tape.add(entry, result)
             if kind.differentiates and not entry.kwargs.get("create_graph"):
+                self.gradients.check_returned(entry, args[1], result)
                 self._count_backward()
 
     def call_failed(self, entry: Entry, error: Exception) -> None:
@@ -104,12 +106,14 @@ class Watch:
     def after_batch(self, iterator: Any, fetch: Fetch | None, batch: Any) -> None:
         dataset, collate, workers, given = private.loader_state(iterator)
         load = Load(dataset, collate, fetch, given - 1 if workers <= 1 else None)
+        if workers:
+            load.worker_setup = private.worker_setup(iterator)
         self.training.loads.add(load, batch)
-        self.training.progress.count_batch(id(dataset), is_first=given == 1)
+        self.training.progress.count_batch(id(innermost(dataset)), is_first=given == 1)
 
     def loading_failed(self, iterator: Any, fetch: Fetch, error: Exception) -> None:
         dataset, collate, _, given = private.loader_state(iterator)
-        self.training.progress.count_batch(id(dataset), is_first=given == 0)
+        self.training.progress.count_batch(id(innermost(dataset)), is_first=given == 0)
         load = Load(dataset, collate, fetch, None)
         if load.is_reloadable:
             incident = self.training.incident(Harm.LOADING, load, current_site())
@@ -134,8 +138,7 @@ class Watch:
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         training = self.training
-        if not training.progress.backward_passes:
-            training.has_unseen_backward = True
+        training.has_hidden_code |= not training.progress.backward_passes
         spoiled = self._weights.weigh(training.step + 1, rate_of(optimizer))
         if spoiled is not None:
             training.investigate(self._spoiled_by_update(optimizer, spoiled))
@@ -145,7 +148,7 @@ class Watch:
         """Look into whatever is still open when the script ends."""
         training, failure = self.training, self._failure
         self._results.on_batch_end()
-        self.gradients.settle(is_unhandled=error is not None)
+        self.gradients.finish(has_failed=error is not None)
         if failure is not None and (
             failure.error_id in _ids_in_chain(error) or self._is_last(failure)
         ):
@@ -154,6 +157,19 @@ class Watch:
             incident = training.incident(Harm.ERROR, record_ending(self._tape), None)
             incident.error = describe_error(error)
             training.investigate(incident)
+        spoiled = self._weights.spoiled_unseen()
+        if spoiled is not None:
+            incident = training.incident(Harm.WEIGHTS, None, None)
+            incident.tensor = spoiled
+            training.investigate(incident)
+
+    def let_go(self) -> None:
+        """Drop every weak reference to a tensor, for `swap_tensors` refuses one that has any."""
+        self._cut()
+        self._cut()
+        self.training.upset = None
+        self.training.loads = Loads()
+        self._weights.let_go()
 
     def _is_last(self, failure: _Failure) -> bool:
         """A script may catch the exception, print it and end."""
@@ -199,6 +215,8 @@ class Watch:
             incident.tensor = statistic
             training.investigate(incident)
         if layout.has_weights and not (entry.grad_enabled and module.training):
+            # With no loader, nothing else may end a segment for a long time.
+            self._tape.current.size += _SIZE_OF_AN_EVALUATION
             self._results.on_evaluation(entry, outputs)
 
     def _before_backward(self, entry: Entry, losses: list[torch.Tensor]) -> None:
@@ -232,7 +250,9 @@ class Watch:
             self._weights.survey([], self.training.step)
 
     def _count_update(self, updater: int) -> None:
-        self.training.progress.count_update(updater, self._weights.optimizers)
+        self.training.progress.count_update(
+            updater, self._weights.optimizers if updater != _BY_HAND else ()
+        )
         self._passes_since_update = 0
         self._cut()
 
@@ -259,8 +279,9 @@ class Watch:
         outside, original = outside_tensor(owner), None
         if outside is not None:
             if is_weight(outside):
-                if kind.adds_hook or not self._is_update_by_hand():
+                if kind.adds_hook or not self.training.progress.backward_passes:
                     return None
+                self._notice_update_by_hand(outside)
             elif not isinstance(owner, Gradient):
                 is_batch = self.training.loads.is_in_latest(outside)
                 original = self._tape.original_of(outside, is_batch=is_batch)
@@ -274,13 +295,12 @@ class Watch:
             self._results.on_cleaning(entry.model_call)
         return entry
 
-    def _is_update_by_hand(self) -> bool:
+    def _notice_update_by_hand(self, weight: torch.Tensor) -> None:
         """Call it before a write to a weight."""
-        if self._passes_since_update and not self._weights.optimizers:
+        if self._passes_since_update and not self._weights.awaits_optimizer(weight):
             self.after_closure()
             self._is_updating_by_hand = True
             self._count_update(_BY_HAND)
-        return self._is_updating_by_hand
 
     def _after_write(self, entry: Entry, result: Any) -> None:
         weight = entry.written
@@ -289,7 +309,9 @@ class Watch:
         elif self._weights.is_newly_bad(weight):
             recording = record(self._tape, Aim.TENSORS, [entry], [weight])
             incident = self.training.incident(Harm.WEIGHTS, recording, entry.site)
-            incident.tensor, incident.step = weight, incident.step - 1
+            incident.tensor = weight
+            # Unless a backward pass waits for its update, this is the end of the last step.
+            incident.step -= not self._passes_since_update
             self.training.investigate(incident)
 
 

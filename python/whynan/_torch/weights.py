@@ -88,6 +88,34 @@ class Weights:
         self._spoiled = {_spoilage(tensor, peak) for tensor, peak in bad}
         return next((t for t, peak in bad if _spoilage(t, peak) not in was_spoiled), None)
 
+    def spoiled_unseen(self) -> torch.Tensor | None:
+        """A weight that holds a NaN which no check has met."""
+        updated = [weight for each in self.optimizers for weight in parameters_of(each)]
+        tracked = set(map(id, self.alive()))
+        # An optimizer that never ran may hold weights that were never initialised.
+        used = [w for w in updated if id(w) in tracked or w.grad is not None] or self.alive()
+        for weight, peak in zip(used, tensors.peaks(used)):
+            if math.isnan(peak) and _spoilage(weight, peak) not in self._spoiled:
+                return weight
+        return None
+
+    def awaits_optimizer(self, weight: torch.Tensor) -> bool:
+        """Whether the step in which the script writes to `weight` is still an optimizer's."""
+        if not isinstance(weight, nn.Parameter):
+            return bool(self.optimizers)  # An adversarial input, say.
+        return any(
+            own is weight or own.grad is not None
+            for optimizer in self.optimizers
+            for own in parameters_of(optimizer)
+        )
+
+    def let_go(self) -> None:
+        self._tracked, self._is_stale = [], True
+
+    @property
+    def has_models(self) -> bool:
+        return any(layout.has_weights for layout in self._layouts.values())
+
     def is_newly_bad(self, weight: torch.Tensor) -> bool:
         peak = tensors.peak(weight)
         is_tracked = not math.isfinite(peak) and any(weak() is weight for weak in self._tracked)

@@ -7,9 +7,25 @@
 namespace whynan::rules {
 namespace {
 
+using Kind = blame::Mechanism::Kind;
+
+// A derivative that the program works out itself has no forward op to point at.
+std::optional<Finding> check_hand_written(const Inquiry& inquiry, const Op& op) {
+  const blame::Mechanism& mechanism = inquiry.mechanism;
+  if (op.phase != Phase::kBackward || mechanism.kind != Kind::kZero || !mechanism.operand)
+    return {};
+  if (mechanism.comes_from_magnitude()) return {};
+  const Stats& stats = inquiry.trace.value(*mechanism.operand).stats;
+  return Finding{
+      .confidence = Confidence::kProven,
+      .message = fmt::format("`{}` meets an exact 0 in a hand-written backward pass", op.name),
+      .where = {place_of(inquiry.trace, op, share(stats.zeros, stats.count, "0"))},
+      .fixes = {{"Add a small epsilon there, or define the derivative as 0 at that point."}}};
+}
+
 std::optional<Finding> check(const Inquiry& inquiry) {
   const Op* op = inquiry.origin_op();
-  using Kind = blame::Mechanism::Kind;
+  if (op && !op->forward) return check_hand_written(inquiry, *op);
   if (!op || !op->forward || inquiry.mechanism.kind == Kind::kOverflow) return {};
   const Trace& trace = inquiry.trace;
   const Op& forward = trace.op(*op->forward);

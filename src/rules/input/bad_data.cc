@@ -52,6 +52,13 @@ std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
         {"column", fmt::format("only column {} is affected", value->bad_positions[1].front())});
     finding.facts.emplace_back("column", value->bad_positions[1].front());
   }
+  if (data.batch.has_loader && !inquiry.reloading) {
+    finding.confidence = Confidence::kLikely;
+    finding.notes.push_back({"limit",
+                             "the batch could not be loaded again, so a transform may have "
+                             "made it from a clean sample"});
+    finding.fixes = {{"Look at the sample as it is stored, and again after each transform."}};
+  }
   add_storage(inquiry, finding);
   add_earlier_faults(inquiry.sighting, finding);
   note_product_with_zero(inquiry.trace, *inquiry.origin, finding);
