@@ -17,6 +17,7 @@ from whynan._torch.intercept_loaders import LoaderInterceptor
 from whynan._torch.intercept_updates import UpdateInterceptor
 from whynan._torch.sources import forget_sites
 from whynan._torch.subject import Subject
+from whynan._torch.tracebacks import stop_hiding
 from whynan._torch.training import Training
 from whynan._torch.watch import Watch
 
@@ -54,6 +55,7 @@ class TorchAdapter:
             except Exception as fault:
                 self._on_fault(fault)
         forget_sites()
+        stop_hiding(error)
         return self._report()
 
     def _investigate(self, incident: Incident) -> None:
@@ -102,7 +104,10 @@ class TorchAdapter:
         for name in sorted(training.compiled):
             why = "it is compiled, so only its results were checked; a repeat runs it uncompiled"
             report.skip(f"the inside of `{name}`", why, unchecked=False)
-        if training.has_unseen_backward:
+        may_have_trained = training.has_hidden_code and bool(training.weights.optimizers)
+        if training.has_unseen_backward or (
+            may_have_trained and not training.progress.backward_passes
+        ):
             why = "they ran inside a module, a compiled function or another thread"
             report.skip("the losses and backward passes", why, unchecked=True)
         if self._fault:
