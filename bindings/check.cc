@@ -48,8 +48,8 @@ void raise_if_interrupted() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-Report check_paths(const std::vector<nb::bytes>& words, bool is_deep, int jobs,
-                   const std::vector<LentReader>& lent) {
+ReportData check_paths(const std::vector<nb::bytes>& words, bool is_deep, int jobs,
+                       const std::vector<LentReader>& lent) {
   std::vector<std::string> paths;
   paths.reserve(words.size());
   for (const nb::bytes& word : words) paths.emplace_back(word.c_str(), word.size());

@@ -106,7 +106,7 @@ void bind_investigation(nb::module_& m) {
       "investigate",
       [](RunExperiment run, const Sighting& sighting, const History& history) {
         PythonSubject subject(std::move(run));
-        return Report{.findings = investigate(subject, sighting, history)};
+        return ReportData{.findings = investigate(subject, sighting, history)};
       },
       "run"_a, "sighting"_a, "history"_a);
 }

@@ -19,15 +19,15 @@ namespace {
 using namespace nb::literals;
 
 void bind_report_type(nb::module_& m) {
-  nb::class_<Report>(m, "Report")
+  nb::class_<ReportData>(m, "Report")
       .def(nb::init<>())
-      .def_rw("steps", &Report::steps)
-      .def_rw("evaluation_batches", &Report::evaluation_batches)
-      .def_prop_ro("verdict", [](const Report& report) { return name_of(verdict_of(report)); })
+      .def_rw("steps", &ReportData::steps)
+      .def_rw("evaluation_batches", &ReportData::evaluation_batches)
+      .def_prop_ro("verdict", [](const ReportData& report) { return name_of(verdict_of(report)); })
       .def_prop_ro("exit_status", &diagnose::exit_status)
       .def(
           "skip",
-          [](Report& report, std::string what, std::string why, bool unchecked) {
+          [](ReportData& report, std::string what, std::string why, bool unchecked) {
             report.skipped.push_back({std::move(what), std::move(why), unchecked});
           },
           "what"_a, "why"_a, nb::kw_only(), "unchecked"_a)
@@ -61,8 +61,8 @@ void bind_processes(nb::module_& m) {
            "begin"_a, "end"_a);
 
   m.def(
-      "merge_parts", [](const std::vector<Report>& parts) { return diagnose::merge_parts(parts); },
-      "parts"_a);
+      "merge_parts",
+      [](const std::vector<ReportData>& parts) { return diagnose::merge_parts(parts); }, "parts"_a);
   m.def(
       "conclude_run",
       [](const std::vector<Process>& processes, int status, std::string signal) {

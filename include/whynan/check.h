@@ -15,7 +15,7 @@ struct CheckOptions {
 };
 
 // What a check found. The findings are in the JSON.
-class CheckReport {
+class Report {
  public:
   Verdict verdict() const;
   std::string to_json() const;
@@ -24,15 +24,14 @@ class CheckReport {
 
  private:
   struct Contents;
-  explicit CheckReport(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
-  friend CheckReport check(const std::vector<std::filesystem::path>&, const CheckOptions&);
+  explicit Report(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+  friend Report check(const std::vector<std::filesystem::path>&, const CheckOptions&);
 
   std::shared_ptr<const Contents> contents_;
 };
 
 // Reads datasets and configs, in any mix. A path may be a file, a folder, a glob or `name@N`.
 // What cannot be read is part of the report, and makes it incomplete.
-CheckReport check(const std::vector<std::filesystem::path>& paths,
-                  const CheckOptions& options = {});
+Report check(const std::vector<std::filesystem::path>& paths, const CheckOptions& options = {});
 
 }  // namespace whynan

@@ -68,7 +68,7 @@ void require_report_path(const std::string& path) {
   const io::Staging trial(path);
 }
 
-std::string describe_copy(const Check& command, const repair::Copy& copy, const Report& again) {
+std::string describe_copy(const Check& command, const repair::Copy& copy, const ReportData& again) {
   std::string text = fmt::format(
       "wrote {} with {} change{}, listed in {}\n", report::printable(command.fix_path),
       copy.changes, copy.changes == 1 ? "" : "s", report::printable(copy.changes_file.native()));
@@ -106,7 +106,7 @@ int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
       repair::require_writable(now_writing("the copy", command.fix_path));
 
     const auto scanned = run(command.paths);
-    const Report report = scan::report_of(*scanned);
+    const ReportData report = scan::report_of(*scanned);
     std::FILE* stream = is_json_on_stdout ? stderr : stdout;
     print(stream, report::to_terminal(report, report::wants_colour(fileno(stream))));
     if (is_json_on_stdout && !print(stdout, report::to_json(report))) {

@@ -26,7 +26,7 @@ std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
 
 }  // namespace
 
-Report conclude(std::span<const Process> processes, const std::optional<Ending>& ending) {
+ReportData conclude(std::span<const Process> processes, const std::optional<Ending>& ending) {
   const bool failed =
       ending ? ending->status != 0 : std::ranges::any_of(processes, [](const Process& process) {
         return process.exception.has_value();
@@ -37,7 +37,7 @@ Report conclude(std::span<const Process> processes, const std::optional<Ending>&
       process.report.skipped.push_back(std::move(*skipped));
     }
   }
-  Report report = merge_processes(known);
+  ReportData report = merge_processes(known);
   if (ending) report.script_exit = ending->status;
   // A bad step explains the crashes: whynan stopped one process, and its peers followed.
   const auto is_warning = [](const Finding& finding) { return finding.role == Role::kWarning; };
@@ -55,7 +55,7 @@ Report conclude(std::span<const Process> processes, const std::optional<Ending>&
   return report;
 }
 
-int exit_status(const Report& report) {
+int exit_status(const ReportData& report) {
   const Verdict verdict = verdict_of(report);
   if (verdict == Verdict::kFailing) return 1;
   if (const int status = report.script_exit.value_or(0); status != 0) return status;

@@ -10,9 +10,9 @@ namespace whynan::diagnose {
 
 // The one report of a run, or of a `watch()` block, which has no `ending`. Where no numeric failure
 // was found, it says so if the code crashed or if no step was seen.
-Report conclude(std::span<const Process> processes, const std::optional<Ending>& ending);
+ReportData conclude(std::span<const Process> processes, const std::optional<Ending>& ending);
 
 // 1 if failing; otherwise the script's own status if it failed; otherwise 2 if incomplete, else 0.
-int exit_status(const Report& report);
+int exit_status(const ReportData& report);
 
 }  // namespace whynan::diagnose

@@ -33,9 +33,9 @@ struct Repeated {
   std::set<std::int64_t> ranks;
 };
 
-std::vector<Finding> merge_findings(std::span<const Report> reports) {
+std::vector<Finding> merge_findings(std::span<const ReportData> reports) {
   std::vector<Repeated> distinct;
-  for (const Report& report : reports) {
+  for (const ReportData& report : reports) {
     for (const Finding& finding : report.findings) {
       auto known = std::ranges::find_if(
           distinct, [&](const Repeated& other) { return is_same(other.finding, finding); });
@@ -69,7 +69,7 @@ auto onset_of(const Process& process) {
 
 // Ranks do the same steps at the same time, and a forked child inherits its parent's count. Time
 // tells them from scripts that ran in turn, even where a launcher sets no rank.
-std::int64_t count_once(std::vector<Process> processes, std::int64_t Report::* counter) {
+std::int64_t count_once(std::vector<Process> processes, std::int64_t ReportData::* counter) {
   std::erase_if(processes, [&](const Process& process) { return process.report.*counter == 0; });
   std::ranges::sort(processes, {}, &Process::started);
   std::int64_t total = 0;
@@ -86,9 +86,9 @@ std::int64_t count_once(std::vector<Process> processes, std::int64_t Report::* c
 
 }  // namespace
 
-Report merge_parts(std::span<const Report> parts) {
-  Report merged{.findings = merge_findings(parts)};
-  for (const Report& part : parts) {
+ReportData merge_parts(std::span<const ReportData> parts) {
+  ReportData merged{.findings = merge_findings(parts)};
+  for (const ReportData& part : parts) {
     merged.steps += part.steps;
     merged.evaluation_batches += part.evaluation_batches;
     for (const Skipped& skipped : part.skipped) {
@@ -98,10 +98,10 @@ Report merge_parts(std::span<const Report> parts) {
   return merged;
 }
 
-Report merge_processes(std::span<const Process> processes) {
+ReportData merge_processes(std::span<const Process> processes) {
   std::vector<Process> ordered(processes.begin(), processes.end());
   std::ranges::sort(ordered, {}, onset_of);
-  std::vector<Report> reports;
+  std::vector<ReportData> reports;
   for (const Process& process : ordered) {
     for (Finding& finding : reports.emplace_back(process.report).findings) {
       if (!finding.where.empty() && !finding.where.front().rank) {
@@ -109,9 +109,9 @@ Report merge_processes(std::span<const Process> processes) {
       }
     }
   }
-  Report merged = merge_parts(reports);
-  merged.steps = count_once(ordered, &Report::steps);
-  merged.evaluation_batches = count_once(ordered, &Report::evaluation_batches);
+  ReportData merged = merge_parts(reports);
+  merged.steps = count_once(ordered, &ReportData::steps);
+  merged.evaluation_batches = count_once(ordered, &ReportData::evaluation_batches);
   return merged;
 }
 

@@ -11,10 +11,10 @@ namespace whynan::diagnose {
 // role, and keep one of the findings that differ in nothing but their rank.
 
 // Parts of one process that ran one after another. Their steps add up.
-Report merge_parts(std::span<const Report> parts);
+ReportData merge_parts(std::span<const ReportData> parts);
 
 // The process that failed at the earliest step and phase comes first, since a bad value spreads
 // from one rank to all. Processes that ran side by side count their steps once.
-Report merge_processes(std::span<const Process> processes);
+ReportData merge_processes(std::span<const Process> processes);
 
 }  // namespace whynan::diagnose

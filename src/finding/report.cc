@@ -6,7 +6,7 @@
 
 namespace whynan {
 
-Verdict verdict_of(const Report& report) {
+Verdict verdict_of(const ReportData& report) {
   bool incomplete = std::ranges::any_of(report.skipped, &Skipped::unchecked);
   for (const Finding& finding : report.findings) {
     if (kind_of(finding.rule) == "error" && finding.rule != kUnexplainedRule) {

@@ -30,7 +30,7 @@ struct Skipped {
   bool operator==(const Skipped&) const = default;
 };
 
-struct Report {
+struct ReportData {
   // The most likely root cause comes first.
   std::vector<Finding> findings{};
   // Training steps and evaluation batches that were checked.
@@ -47,6 +47,6 @@ inline constexpr std::string_view kUnexplainedRule = "error/unexplained";
 
 // Failing: a finding of a numeric failure that is no mere warning. Otherwise incomplete: a finding
 // of another error, or something unchecked. Otherwise healthy.
-Verdict verdict_of(const Report& report);
+Verdict verdict_of(const ReportData& report);
 
 }  // namespace whynan

@@ -65,6 +65,8 @@ std::optional<double> read_shown(std::string_view text, char mark) {
   if (text.starts_with(mark)) {
     plain += '.';
     text.remove_prefix(1);
+  } else if (text.starts_with('.')) {
+    return {};
   }
   return io::parse_number(plain.append(text));
 }

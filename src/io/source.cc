@@ -75,7 +75,8 @@ std::string read_up_to(Source& source, std::size_t limit) {
     bytes.resize(have + piece);
     const std::size_t count = source.read(std::span(bytes).subspan(have));
     bytes.resize(have + count);
-    if (count < piece) break;
+    // A short read is not yet the end: a damaged stream throws on the next.
+    if (count == 0) break;
   }
   return bytes;
 }

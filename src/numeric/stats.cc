@@ -29,17 +29,17 @@ class DefaultFloatEnvironment {
 // not be the first by rows. Only such a tensor, and only a bad one, is read again up to there.
 std::int64_t first_bad_by_rows(const TensorView& tensor) {
   TensorWalk walk(tensor, TensorWalk::Order::kRowMajor);
-  Tally tally;
+  StatsTally tally;
   for (Run run = walk.next(); run.count > 0 && tally.first_bad < 0; run = walk.next()) {
     tally_run(tensor.dtype, run, tally);
   }
   return tally.first_bad;
 }
 
-double mean_of(const Tally& tally, std::int64_t finite) {
+double mean_of(const StatsTally& tally, std::int64_t finite) {
   const auto count = static_cast<double>(finite);
   const double mean =
-      tally.sum.value() / count + tally.huge_sum.value() / count * Tally::kHugeScale;
+      tally.sum.value() / count + tally.huge_sum.value() / count * StatsTally::kHugeScale;
   // Rounding may step just outside the range, which at the top of float64 is infinity.
   return std::clamp(mean, tally.min, tally.max);
 }
@@ -47,7 +47,7 @@ double mean_of(const Tally& tally, std::int64_t finite) {
 // Not inlined, so that the compiler cannot move its arithmetic across a change of environment.
 [[gnu::noinline]] Stats summarise(const TensorView& tensor) {
   TensorWalk walk(tensor, TensorWalk::Order::kMemory);
-  Tally tally;
+  StatsTally tally;
   for (Run run = walk.next(); run.count > 0; run = walk.next()) tally_run(tensor.dtype, run, tally);
 
   Stats result{.count = walk.count(),

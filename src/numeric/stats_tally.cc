@@ -71,7 +71,7 @@ Extremes<Bits> find_extremes(const Bits* data, std::size_t count) {
 
 // Counts the NaNs and infinities, and copies the block to `clean` with zeros in their place.
 template <class Format, class Bits = typename Format::Bits>
-void sift_bad(const Bits* data, std::size_t count, Bits* clean, Tally& tally) {
+void sift_bad(const Bits* data, std::size_t count, Bits* clean, StatsTally& tally) {
   const hn::ScalableTag<Bits> d;
   const auto infinity = hn::Set(d, Format::kInfinity);
   const auto minus_infinity = hn::Or(infinity, hn::Set(d, std::numeric_limits<Bits>::min()));
@@ -127,7 +127,7 @@ double sum_of(const Bits* data, std::size_t count, const Bits* next) {
   const std::size_t lanes = hn::Lanes(d);
   const auto term = [&](std::size_t i) HWY_ATTR {
     const auto values = load_as_doubles<Format>(d, data + i);
-    return kScaleDown ? hn::Mul(values, hn::Set(d, 1 / Tally::kHugeScale)) : values;
+    return kScaleDown ? hn::Mul(values, hn::Set(d, 1 / StatsTally::kHugeScale)) : values;
   };
   auto sum0 = hn::Zero(d);
   auto sum1 = hn::Zero(d);
@@ -151,7 +151,7 @@ double decode_signed(Bits key) {
 // `count` is a whole number of vectors, of which the last `padding` lanes are NaN filler.
 template <class Format, class Bits = typename Format::Bits>
 void tally_float_block(const Bits* data, std::size_t count, std::size_t padding, const Bits* next,
-                       Tally& tally) {
+                       StatsTally& tally) {
   HWY_ALIGN Bits clean[kBlockBytes / sizeof(Bits)];
   auto found = find_extremes<Format, false>(data, count);
   if (found.max >= Format::kInfinity || found.min <= -Format::kInfinity) {
@@ -176,7 +176,7 @@ void tally_float_block(const Bits* data, std::size_t count, std::size_t padding,
     const double smallest = Format::decode(static_cast<Bits>(found.below_min_nonzero + 1));
     tally.min_nonzero_abs = std::min(tally.min_nonzero_abs, smallest);
   }
-  if (std::is_same_v<Format, F64Bits> && std::max(-min, max) >= Tally::kHuge) {
+  if (std::is_same_v<Format, F64Bits> && std::max(-min, max) >= StatsTally::kHuge) {
     tally.huge_sum.add(sum_of<Format, true>(data, count, next));
   } else {
     tally.sum.add(sum_of<Format, false>(data, count, next));
@@ -184,7 +184,7 @@ void tally_float_block(const Bits* data, std::size_t count, std::size_t padding,
 }
 
 template <class Format, class Bits = typename Format::Bits>
-void tally_floats(Run run, Tally& tally) {
+void tally_floats(Run run, StatsTally& tally) {
   const auto* data = static_cast<const Bits*>(run.data);
   const hn::ScalableTag<Bits> d;
   const std::size_t lanes = hn::Lanes(d);
@@ -219,7 +219,7 @@ HWY_INLINE hn::Vec<D> load_widened(D d, const T* data) {
 
 // `count` is a whole number of vectors, of which the last `padding` lanes repeat a real element.
 template <class T, bool kIsBool>
-void tally_integer_block(const T* data, std::size_t count, std::size_t padding, Tally& tally) {
+void tally_integer_block(const T* data, std::size_t count, std::size_t padding, StatsTally& tally) {
   using Lane = LaneFor<T>;
   using Unsigned = std::make_unsigned_t<Lane>;
   constexpr int kHalfBits = sizeof(Lane) * 4;
@@ -263,7 +263,7 @@ void tally_integer_block(const T* data, std::size_t count, std::size_t padding, 
 }
 
 template <class T, bool kIsBool = false>
-void tally_integers(Run run, Tally& tally) {
+void tally_integers(Run run, StatsTally& tally) {
   const auto* data = static_cast<const T*>(run.data);
   const hn::ScalableTag<LaneFor<T>> d;
   const std::size_t lanes = hn::Lanes(d);
@@ -280,7 +280,7 @@ void tally_integers(Run run, Tally& tally) {
   }
 }
 
-void tally_any(DType dtype, Run run, Tally& tally) {
+void tally_any(DType dtype, Run run, StatsTally& tally) {
   switch (dtype) {
     case DType::kF64:
       return tally_floats<F64Bits>(run, tally);
@@ -320,7 +320,7 @@ namespace whynan {
 
 HWY_EXPORT(tally_any);
 
-void tally_run(DType dtype, Run run, Tally& tally) {
+void tally_run(DType dtype, Run run, StatsTally& tally) {
   HWY_DYNAMIC_DISPATCH(tally_any)(dtype, run, tally);
 }
 

@@ -26,7 +26,7 @@ class CompensatedSum {
 };
 
 // Running totals over the elements visited so far.
-struct Tally {
+struct StatsTally {
   static constexpr double kUnset = std::numeric_limits<double>::infinity();
   // Blocks that reach `kHuge` go to `huge_sum`, divided by `kHugeScale`. Neither sum can then
   // overflow in 2^63 terms, and tensors of tiny values lose nothing to the scaling.
@@ -47,6 +47,6 @@ struct Tally {
 };
 
 // Adds `run` to `tally` with the best SIMD kernel for this CPU. Flush-to-zero must be off.
-void tally_run(DType dtype, Run run, Tally& tally);
+void tally_run(DType dtype, Run run, StatsTally& tally);
 
 }  // namespace whynan

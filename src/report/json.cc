@@ -282,7 +282,7 @@ Json parse(std::string_view text) {
 
 }  // namespace
 
-std::string to_json(const Report& report) {
+std::string to_json(const ReportData& report) {
   Json json = {
       {"schema", kSchema},
       {"verdict", name_of(verdict_of(report))},
@@ -294,14 +294,14 @@ std::string to_json(const Report& report) {
   return json.dump(2) + "\n";
 }
 
-Report from_json(std::string_view text) {
+ReportData from_json(std::string_view text) {
   const Json json = parse(text);
   const Node root{&json, "report"};
   int schema = 0;
   decode(root["schema"], schema);
   root["schema"].require(schema == kSchema, fmt::format("{}, found {}", kSchema, schema));
 
-  Report report;
+  ReportData report;
   if (root.has("script_exit")) decode(root["script_exit"], report.script_exit);
   decode(root["findings"], report.findings);
   decode(root["read"]["steps"], report.steps);

@@ -9,10 +9,10 @@ namespace whynan::report {
 
 // Strict JSON that ends with a line break. Non-finite numbers become "nan", "inf" and "-inf", and
 // bytes that are not UTF-8 become U+FFFD.
-std::string to_json(const Report& report);
+std::string to_json(const ReportData& report);
 
 // Reads back all that `to_json` wrote, which is how processes pass reports to each other.
 // Throws std::invalid_argument, naming the place, for anything that is not such a report.
-Report from_json(std::string_view text);
+ReportData from_json(std::string_view text);
 
 }  // namespace whynan::report

@@ -43,17 +43,16 @@ std::string skipped_text(std::vector<Skipped> all, Style style) {
 std::string files_text(const std::vector<FilesRead>& files) {
   std::vector<std::string> parts;
   for (const FilesRead& read : files) {
-    parts.push_back(fmt::format("{} {}", read.files, read.format));
-    if (!read.unit.empty() && read.items != read.files) {
-      parts.back() += fmt::format(" ({} {})", read.items, read.unit);
-    }
+    const bool has_items = !read.unit.empty() && read.items > read.files;
+    parts.push_back(fmt::format("{} ({}{})", read.format, counted(read.files, "file", "files"),
+                                has_items ? fmt::format(", {} {}", read.items, read.unit) : ""));
   }
   if (parts.empty()) return "";
   const auto lines = wrap(fmt::format("{}", fmt::join(parts, ", ")), kColumns - 6);
   return fmt::format("read: {}\n", fmt::join(lines, "\n      "));
 }
 
-std::string what_was_checked(const Report& report) {
+std::string what_was_checked(const ReportData& report) {
   if (report.files) {
     std::int64_t count = 0;
     for (const FilesRead& read : *report.files) count += read.files;
@@ -69,7 +68,7 @@ std::string what_was_checked(const Report& report) {
   return fmt::format("{} checked", fmt::join(parts, " and "));
 }
 
-std::string verdict_line(const Report& report, Style style) {
+std::string verdict_line(const ReportData& report, Style style) {
   std::vector<std::string> parts;
   for (const Role role : {Role::kCause, Role::kSymptom, Role::kWarning}) {
     if (const auto count = std::ranges::count(report.findings, role, &Finding::role); count > 0) {
@@ -93,7 +92,7 @@ std::string_view environment(const char* name) {
 
 }  // namespace
 
-std::string to_terminal(const Report& report, bool colour) {
+std::string to_terminal(const ReportData& report, bool colour) {
   const Style style{colour};
   std::string text;
   for (const Finding& finding : report.findings) text += finding_text(finding, style) + "\n";

@@ -8,7 +8,7 @@ namespace whynan::report {
 
 // The findings in the style of a compiler, then what was skipped, then a one-line verdict.
 // The result is valid UTF-8 and ends with a line break.
-std::string to_terminal(const Report& report, bool colour);
+std::string to_terminal(const ReportData& report, bool colour);
 
 // True for a terminal that can show colour, unless NO_COLOR is set.
 bool wants_colour(int descriptor);

@@ -6,21 +6,20 @@
 
 namespace whynan {
 
-struct CheckReport::Contents {
-  Report report;
+struct Report::Contents {
+  ReportData report;
 };
 
-Verdict CheckReport::verdict() const { return verdict_of(contents_->report); }
+Verdict Report::verdict() const { return verdict_of(contents_->report); }
 
-std::string CheckReport::to_json() const { return report::to_json(contents_->report); }
+std::string Report::to_json() const { return report::to_json(contents_->report); }
 
-std::string CheckReport::to_text() const { return report::to_terminal(contents_->report, false); }
+std::string Report::to_text() const { return report::to_terminal(contents_->report, false); }
 
-CheckReport check(const std::vector<std::filesystem::path>& paths, const CheckOptions& options) {
+Report check(const std::vector<std::filesystem::path>& paths, const CheckOptions& options) {
   const auto scanned =
       scan::run({paths.begin(), paths.end()}, {.is_deep = options.deep, .jobs = options.jobs});
-  return CheckReport(
-      std::make_shared<CheckReport::Contents>(CheckReport::Contents{scan::report_of(*scanned)}));
+  return Report(std::make_shared<Report::Contents>(Report::Contents{scan::report_of(*scanned)}));
 }
 
 }  // namespace whynan

@@ -100,8 +100,9 @@ class Discovery {
     for (File& file : scan_.files) {
       if (file.config) complete(file.config->expected);
       if (!file.config && !file.governor) file.governor = nearest(configs, file);
-      const bool is_governed = file.governor && file.governor->config && !file.config;
-      file.input.expected = is_governed ? &file.governor->config->expected : &scan_.without_config;
+      file.input.expected = &scan_.without_config;
+      if (!file.governor || file.config) continue;
+      if (const auto& config = file.governor->config) file.input.expected = &config->expected;
     }
   }
 

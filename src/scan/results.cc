@@ -6,6 +6,7 @@
 #include "io/paths.h"
 #include "rules/defect.h"
 #include "rules/file/damaged.h"
+#include "rules/input/pixels.h"
 #include "rules/wording.h"
 
 namespace whynan::scan {
@@ -88,7 +89,11 @@ void check_sample(const Input& input, Sample& sample, Results& results) {
     results.skipped.push_back({"the image " + sample.name, error.what(), true});
     sample.image_paths.clear();
   }
-  if (image_path) results.images_found.push_back(*image_path);
+  if (image_path && sample.image) {
+    results.images_found.push_back(*image_path);
+    auto finding = rules::check_pixels(*sample.image, {.file = io::shown(*image_path)});
+    if (finding) results.findings.add(std::move(*finding));
+  }
   if (input.purpose == Purpose::kValidation) results.sample_ids.insert(sample.id);
   results.most_instances =
       std::max(results.most_instances, rules::instances_in(sample, *input.expected));

@@ -48,6 +48,6 @@ struct Scan {
 // Two passes: the configs, which give the limits and lead to more files, and then the data.
 std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& options);
 
-Report report_of(const Scan& scan);
+ReportData report_of(const Scan& scan);
 
 }  // namespace whynan::scan

@@ -52,8 +52,8 @@ std::vector<FilesRead> files_read(const Scan& scan) {
 
 }  // namespace
 
-Report report_of(const Scan& scan) {
-  Report report{.files = files_read(scan), .skipped = scan.about_paths.skipped};
+ReportData report_of(const Scan& scan) {
+  ReportData report{.files = files_read(scan), .skipped = scan.about_paths.skipped};
   Tally findings = scan.about_paths.findings;
   Tally dropped;
   std::vector<std::string> unknown;

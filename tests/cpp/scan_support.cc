@@ -33,7 +33,7 @@ void write_file(const fs::path& path, std::string_view bytes) {
 
 std::string read_file(const fs::path& path) { return io::read_all(*io::open_file(path)); }
 
-Report check_paths(const std::vector<std::string>& paths, bool is_deep) {
+ReportData check_paths(const std::vector<std::string>& paths, bool is_deep) {
   return scan::report_of(*scan::run(paths, {.is_deep = is_deep}));
 }
 
@@ -42,7 +42,7 @@ std::string fix_paths(const std::vector<std::string>& paths, const std::string& 
   return read_file(repair::write_copy(*scan::run(paths, {}), paths, out, imputation).changes_file);
 }
 
-std::vector<std::string> rules_in(const Report& report) {
+std::vector<std::string> rules_in(const ReportData& report) {
   std::vector<std::string> rules;
   rules.reserve(report.findings.size());
   for (const Finding& finding : report.findings) {

@@ -27,12 +27,12 @@ class Scratch {
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 std::string read_file(const std::filesystem::path& path);
 
-Report check_paths(const std::vector<std::string>& paths, bool is_deep = false);
+ReportData check_paths(const std::vector<std::string>& paths, bool is_deep = false);
 // As `whynan check --fix OUT`. Returns the list of changes.
 std::string fix_paths(const std::vector<std::string>& paths, const std::string& out,
                       std::optional<repair::Imputation> imputation = {});
 
 // "cause label/swapped-corners", for each finding.
-std::vector<std::string> rules_in(const Report& report);
+std::vector<std::string> rules_in(const ReportData& report);
 
 }  // namespace whynan::testing

@@ -11,7 +11,8 @@ cmake -S tests/packaging/consumer -B "$scratch/build" -G Ninja \
   -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
 cmake --build "$scratch/build"
 
-diff <("$scratch/build/consumer") <(printf 'nan=1 first_bad=2 mean=3')
+printf 'a,b\n1,2\n3,inf\n5,6\n' >"$scratch/table.csv"
+diff <("$scratch/build/consumer" "$scratch/table.csv") <(printf 'nan=1 first_bad=2 mean=3\nfailing')
 "$scratch/prefix/bin/whynan" explain >"$scratch/rules"
 grep -q '[a-z]/[a-z]' "$scratch/rules"
 echo "find_package(whynan) and the installed binary work"

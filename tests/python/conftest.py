@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import random
+import signal
 import traceback
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -13,6 +14,11 @@ import pytest
 import torch
 
 import whynan
+
+
+def pytest_sessionstart() -> None:
+    # A shell starts a background job with Ctrl-C ignored, which the tests' children would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def seed_everything() -> None:

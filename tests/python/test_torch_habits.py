@@ -6,11 +6,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from conftest import assert_cause, descend, fit, network, regression, seed_everything, sgd
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, TensorDataset, get_worker_info
 
 import whynan
+from conftest import assert_cause, descend, fit, network, regression, seed_everything, sgd
 
 pytestmark = pytest.mark.usefixtures("seeded")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from whynan import _core
 
@@ -90,7 +90,7 @@ def _numbers_in_lists(name: str, lists: Any, rows: Any) -> Iterator[tuple[str, A
     yield from _numbers_in(name, lists.flatten(), parents if rows is None else rows.take(parents))
 
 
-def _view(values: Any, code: str) -> Any:
+def _view(values: Any, code: Literal["d", "q"]) -> Any:
     """The values of an Arrow array without nulls, with no need for NumPy."""
     data = memoryview(values.buffers()[1]).cast("B")
     return data[values.offset * _ITEM_BYTES : (values.offset + len(values)) * _ITEM_BYTES].cast(

@@ -19,7 +19,7 @@ struct UncaughtException {
 
 // What one Python process of a run said about itself.
 struct Process {
-  Report report{};
+  ReportData report{};
   std::string python{};  // The interpreter's path.
   // When it first and last wrote, in seconds on a clock that all processes share.
   double started = 0;

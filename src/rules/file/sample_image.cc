@@ -153,7 +153,10 @@ void check_image(const Sample& sample, const Expectations& /*expected*/,
   }
   if (sample.image) {
     const Image& image = *sample.image;
-    if (!image.damage.empty() || image.is_truncated || image.format == ImageFormat::kUnknown) {
+    // Beside annotations it may be DICOM, say, which the user's own code reads.
+    const bool is_foreign = image.format == ImageFormat::kUnknown;
+    if (is_foreign && image.damage.empty() && sample.layout != Layout::kRecords) return;
+    if (!image.damage.empty() || image.is_truncated || is_foreign) {
       const std::string why = !image.damage.empty() ? image.damage
                               : image.is_truncated  ? "it is cut short"
                                                     : "it is in no known format";

@@ -28,11 +28,11 @@ Process trainer(std::int64_t rank, std::vector<Finding> findings = {}) {
           .exited_in_order = true};
 }
 
-Report run_of(const std::vector<Process>& processes, const Ending& ending = {}) {
+ReportData run_of(const std::vector<Process>& processes, const Ending& ending = {}) {
   return conclude(processes, ending);
 }
 
-std::vector<std::string> rules_of(const Report& report) {
+std::vector<std::string> rules_of(const ReportData& report) {
   std::vector<std::string> rules(report.findings.size());
   std::ranges::transform(report.findings, rules.begin(), &Finding::rule);
   return rules;
@@ -48,22 +48,23 @@ TEST(Verdict, FollowsTheWorstOfFindingsAndSkips) {
 }
 
 TEST(Merge, CausesComeBeforeSymptomsBeforeWarnings) {
-  const Report report =
+  const ReportData report =
       run_of({trainer(0, {found("a/warning", Role::kWarning), found("a/symptom", Role::kSymptom)}),
               trainer(1, {found("a/cause", Role::kCause, 9)})});
   EXPECT_THAT(rules_of(report), ElementsAre("a/cause", "a/symptom", "a/warning"));
 }
 
 TEST(Merge, TheEarliestStepAndPhaseComeFirst) {
-  const Report report = run_of({trainer(0, {found("a/next", Role::kCause, 5, Phase::kData)}),
-                                trainer(1, {found("a/late", Role::kCause, 4, Phase::kBackward)}),
-                                trainer(2, {found("a/early", Role::kCause, 4, Phase::kData)})});
+  const ReportData report =
+      run_of({trainer(0, {found("a/next", Role::kCause, 5, Phase::kData)}),
+              trainer(1, {found("a/late", Role::kCause, 4, Phase::kBackward)}),
+              trainer(2, {found("a/early", Role::kCause, 4, Phase::kData)})});
   EXPECT_THAT(rules_of(report), ElementsAre("a/early", "a/late", "a/next"));
   EXPECT_EQ(report.findings.at(0).where.at(0).rank, 2);
 }
 
 TEST(Merge, OneProcessKeepsItsOwnRanking) {
-  const Report report =
+  const ReportData report =
       run_of({trainer(0, {found("a/best", Role::kCause, 9), found("a/other", Role::kCause, 1)})});
   EXPECT_THAT(rules_of(report), ElementsAre("a/best", "a/other"));
 }
@@ -72,7 +73,7 @@ TEST(Merge, WhatEveryRankSaysIsSaidOnce) {
   std::vector ranks = {trainer(1, {found("a/x", Role::kCause)}),
                        trainer(0, {found("a/x", Role::kCause)})};
   for (Process& rank : ranks) rank.report.skipped = {{"Net", "compiled"}};
-  const Report report = run_of(ranks);
+  const ReportData report = run_of(ranks);
   ASSERT_THAT(rules_of(report), ElementsAre("a/x"));
   EXPECT_EQ(report.findings[0].notes.at(0).text, "the same on 0, 1");
   EXPECT_EQ(report.skipped.size(), 1U);
@@ -86,14 +87,15 @@ TEST(Merge, RanksCountTheirStepsOnceAndScriptsInTurnAddUp) {
 }
 
 TEST(Merge, PartsOfOneProcessAddUp) {
-  const Report merged = merge_parts(std::vector<Report>{{.steps = 2, .evaluation_batches = 1},
-                                                        {.steps = 3, .evaluation_batches = 1}});
+  const ReportData merged = merge_parts(std::vector<ReportData>{
+      {.steps = 2, .evaluation_batches = 1}, {.steps = 3, .evaluation_batches = 1}});
   EXPECT_EQ(merged.steps, 5);
   EXPECT_EQ(merged.evaluation_batches, 2);
 }
 
 TEST(Conclude, EvaluationAloneIsAHealthyRun) {
-  const Report report = run_of({{.report = {.evaluation_batches = 1}, .exited_in_order = true}});
+  const ReportData report =
+      run_of({{.report = {.evaluation_batches = 1}, .exited_in_order = true}});
   EXPECT_THAT(rules_of(report), IsEmpty());
   EXPECT_EQ(exit_status(report), 0);
 }
@@ -101,14 +103,14 @@ TEST(Conclude, EvaluationAloneIsAHealthyRun) {
 TEST(Conclude, ACauseMakesTheCrashesOfOtherProcessesIrrelevant) {
   Process peer = trainer(0);
   peer.exception = {.type = "RuntimeError", .message = "Connection closed by peer"};
-  const Report report = run_of({peer, trainer(1, {found("a/x", Role::kCause)})}, {.status = 7});
+  const ReportData report = run_of({peer, trainer(1, {found("a/x", Role::kCause)})}, {.status = 7});
   EXPECT_THAT(rules_of(report), ElementsAre("a/x"));
   EXPECT_EQ(report.script_exit, 7);
   EXPECT_EQ(exit_status(report), 1);
 }
 
 TEST(Conclude, AStopWithoutAKnownCauseIsNotCalledACrash) {
-  const Report report = run_of({trainer(0, {found("error/x", Role::kSymptom)})}, {.status = 1});
+  const ReportData report = run_of({trainer(0, {found("error/x", Role::kSymptom)})}, {.status = 1});
   EXPECT_THAT(rules_of(report), ElementsAre("error/x"));
 }
 
@@ -120,7 +122,7 @@ TEST(Conclude, ACrashNamesTheFirstWorkerToFailRatherThanItsLauncher) {
   Process first = trainer(1);
   first.exception = {"KeyError", "\n'lr'\nmore", {.file = "train.py", .line = 3}};
 
-  const Report report = run_of({launcher, peer, first}, {.status = 3});
+  const ReportData report = run_of({launcher, peer, first}, {.status = 3});
   ASSERT_THAT(rules_of(report), ElementsAre("error/script-crashed", "a/risk"));
   EXPECT_EQ(report.findings[0].message, "the script exited with status 3 after KeyError: 'lr'");
   EXPECT_TRUE(report.findings[0].where.at(0) == (Place{.file = "train.py", .line = 3, .rank = 1}));
@@ -137,7 +139,7 @@ TEST(Conclude, ALongMessageIsCutBetweenCharacters) {
   std::string message;
   for (int count = 0; count < 500; ++count) message += "損";
   const Process process{.exception = UncaughtException{"ValueError", message}};
-  const Report report = conclude({&process, 1}, std::nullopt);
+  const ReportData report = conclude({&process, 1}, std::nullopt);
   EXPECT_THAT(report.findings.at(0).message, testing::EndsWith("損..."));
   EXPECT_LT(report.findings.at(0).message.size(), 300U);
   EXPECT_EQ(report.script_exit, std::nullopt);
@@ -145,7 +147,7 @@ TEST(Conclude, ALongMessageIsCutBetweenCharacters) {
 
 TEST(Conclude, NoStepSeenSaysWhy) {
   const auto text_of = [](const std::vector<Process>& processes) {
-    const Report report = run_of(processes);
+    const ReportData report = run_of(processes);
     EXPECT_THAT(rules_of(report), ElementsAre("error/no-step-seen"));
     EXPECT_EQ(exit_status(report), 2);
     return report::to_terminal(report, false);

@@ -27,7 +27,7 @@ class RandomReports {
  public:
   RandomReports(unsigned seed, bool any_bytes) : engine_(seed), any_bytes_(any_bytes) {}
 
-  Report report() {
+  ReportData report() {
     return {.findings = several([&] { return finding(); }),
             .steps = below(1000),
             .evaluation_batches = below(3),
@@ -134,8 +134,8 @@ bool is_same(const Finding& left, const Finding& right) {
 TEST(Json, AnyReportSurvivesARoundTrip) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
-    const Report report = RandomReports(seed, false).report();
-    const Report read = from_json(to_json(report));
+    const ReportData report = RandomReports(seed, false).report();
+    const ReportData read = from_json(to_json(report));
     EXPECT_EQ(read.steps, report.steps);
     EXPECT_EQ(read.evaluation_batches, report.evaluation_batches);
     EXPECT_EQ(read.script_exit, report.script_exit);
@@ -149,7 +149,7 @@ TEST(Json, AnyReportSurvivesARoundTrip) {
 TEST(Json, AnyBytesGiveStableJsonAndSafeTerminalText) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
-    const Report report = RandomReports(seed, true).report();
+    const ReportData report = RandomReports(seed, true).report();
     const std::string json = to_json(report);
     EXPECT_EQ(to_json(from_json(json)), json);
     const std::string text = to_terminal(report, false);
@@ -174,7 +174,7 @@ TEST(Json, UnknownKeysOfAPlaceAreLeftOutAndZeroIsKept) {
 
 TEST(Json, AMarkStaysOnItsTextWhenInvalidBytesAreReplaced) {
   const Finding finding{.where = {{.excerpt = Excerpt{"\xff\xfe log(x)", 3, 6}}}};
-  const Report read = from_json(to_json({.findings = {finding}}));
+  const ReportData read = from_json(to_json({.findings = {finding}}));
   const Excerpt excerpt = read.findings.at(0).where.at(0).excerpt.value_or(Excerpt{});
   EXPECT_EQ(excerpt.text.substr(excerpt.begin, excerpt.end - excerpt.begin), "log");
 }

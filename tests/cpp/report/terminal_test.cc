@@ -86,7 +86,7 @@ whynan: failing (1 cause, 318 steps checked)
 }
 
 TEST(Terminal, ColourAddsNothingButEscapeCodes) {
-  const Report report{.findings = {log_of_zero()}, .skipped = {{"f", "compiled"}}};
+  const ReportData report{.findings = {log_of_zero()}, .skipped = {{"f", "compiled"}}};
   std::string text = to_terminal(report, true);
   ASSERT_THAT(text, HasSubstr("\x1b["));
   for (auto at = text.find('\x1b'); at != std::string::npos; at = text.find('\x1b')) {
@@ -101,7 +101,7 @@ TEST(Terminal, AHealthyRunIsOneLine) {
 }
 
 TEST(Terminal, WhatWasNotCheckedComesBeforeWhatWasOnlyOpaque) {
-  const Report report{.steps = 3, .skipped = {{"Net", "compiled"}, {"loss", "hidden", true}}};
+  const ReportData report{.steps = 3, .skipped = {{"Net", "compiled"}, {"loss", "hidden", true}}};
   EXPECT_EQ(to_terminal(report, false),
             "not checked: loss: hidden\nnot seen into: Net: compiled\n"
             "whynan: incomplete (3 steps checked)\n");

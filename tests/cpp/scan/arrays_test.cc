@@ -72,7 +72,7 @@ std::string legacy_torch(const std::string& pickle, const Floats& storage) {
 
 class Arrays : public ::testing::Test {
  protected:
-  static Report check_file(const std::string& name, const std::string& bytes) {
+  static ReportData check_file(const std::string& name, const std::string& bytes) {
     write_file(name, bytes);
     return check_paths({name});
   }
@@ -80,14 +80,15 @@ class Arrays : public ::testing::Test {
                                             const std::string& name = "x.npy") {
     return rules_in(check_file(name, npy(shape, raw(values))));
   }
-  static std::string message_of(const Report& report) { return report.findings.at(0).message; }
+  static std::string message_of(const ReportData& report) { return report.findings.at(0).message; }
 
  private:
   Scratch scratch_;
 };
 
 TEST_F(Arrays, NanIsNamedBySampleAndPositionBeyondTheFirstPiece) {
-  const Report report = check_file("x.npy", npy("3000, 5, 7", raw(data(105000, {{70009, kNan}}))));
+  const ReportData report =
+      check_file("x.npy", npy("3000, 5, 7", raw(data(105000, {{70009, kNan}}))));
   EXPECT_THAT(rules_in(report), ElementsAre("cause input/non-finite-element"));
   EXPECT_EQ(message_of(report), "sample 2000 of x.npy holds NaN at [2000, 1, 2]");
   EXPECT_EQ(report.findings.at(0).where.at(0).sample, SampleId(2000));
@@ -146,7 +147,7 @@ TEST_F(Arrays, LabelsAreHeldAgainstTheConfig) {
   write_file("labels.npy", npy("6,", raw<std::int32_t>({0, 1, 2, -100, 255, 1}), "'<i4'"));
   EXPECT_THAT(rules_in(check_paths({"train.yaml", "labels.npy"})), IsEmpty());
   write_file("labels.npy", npy("6,", raw<std::int32_t>({0, 1, 2, -100, 3, 1}), "'<i4'"));
-  const Report report = check_paths({"train.yaml", "labels.npy"});
+  const ReportData report = check_paths({"train.yaml", "labels.npy"});
   EXPECT_THAT(rules_in(report), ElementsAre("cause label/element-out-of-range"));
   EXPECT_THAT(message_of(report), HasSubstr("sample 4 of labels.npy holds 3"));
 }
@@ -163,7 +164,7 @@ TEST_F(Arrays, ManyFilesWithOneDefectAreOneFinding) {
   for (int tile = 0; tile < 50; ++tile) {
     write_file(fmt::format("tiles/t{:02}.npy", tile), npy("8, 9", raw(data(72, {{tile, kNan}}))));
   }
-  const Report report = check_paths({"tiles"});
+  const ReportData report = check_paths({"tiles"});
   ASSERT_EQ(report.findings.size(), 1);
   EXPECT_EQ(report.findings[0].where.at(0).sample, SampleId("t00.npy"));
   EXPECT_THAT(report.findings[0].facts,
@@ -224,7 +225,7 @@ TEST_F(Arrays, APickleIsBoundedInDepthAndMemory) {
 }
 
 TEST_F(Arrays, Hdf5IsListedAsNotChecked) {
-  const Report report = check_file("x.h5", "\x89HDF\r\n\x1a\n" + std::string(100, '\0'));
+  const ReportData report = check_file("x.h5", "\x89HDF\r\n\x1a\n" + std::string(100, '\0'));
   EXPECT_EQ(verdict_of(report), Verdict::kIncomplete);
   EXPECT_THAT(report.skipped.at(0).why, HasSubstr("h5py"));
 }

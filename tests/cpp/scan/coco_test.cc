@@ -25,7 +25,7 @@ std::string coco(const std::vector<std::string>& annotations, std::string_view i
 
 class Coco : public ::testing::Test {
  protected:
-  static Report check(std::string_view text) {
+  static ReportData check(std::string_view text) {
     write_file("set.json", text);
     return check_paths({"set.json"});
   }
@@ -48,7 +48,7 @@ class Coco : public ::testing::Test {
 };
 
 TEST_F(Coco, ReadsTheListsInAnyOrderAfterALongPreamble) {
-  const Report report = check(fmt::format(
+  const ReportData report = check(fmt::format(
       R"({{"info": {{"description": "{}"}}, "annotations": [{}], "version": 2, "extra": [],)"
       R"( "categories": [{{"id": 3.0}}], "images": [{}]}})",
       std::string(200'000, 'x'), annotation(1, R"("bbox": [2, 1, -1, 3])", "1.0"), kImage));
@@ -58,7 +58,7 @@ TEST_F(Coco, ReadsTheListsInAnyOrderAfterALongPreamble) {
 
 TEST_F(Coco, ReadsTheNonFiniteNumbersThatPythonWrites) {
   for (const char* token : {"NaN", "Infinity", "-Infinity"}) {
-    const Report report =
+    const ReportData report =
         check(coco({annotation(1), annotation(2, fmt::format(R"("bbox": [0, 1, {}, 3])", token))}));
     ASSERT_EQ(rules_in(report), Rules{"cause label/non-finite-box"}) << token;
     EXPECT_EQ(report.findings[0].where[0].line, 4);
@@ -69,7 +69,7 @@ TEST_F(Coco, NamesTheLineOfInvalidJson) {
   for (const char* member : {R"("a": nan)", R"("a": [1 2])", R"("a": [1,])", R"("a": 1,)", R"("a")",
                              R"("a": "C:\data")", R"("a": "b": 1)", R"("a": 01)", R"('a': 1)",
                              R"("a": [1})", R"("a": {"b": [1}])", R"("a": )", R"("a": ["b": 1])"}) {
-    const Report report = check(coco({annotation(1), annotation(2, member)}));
+    const ReportData report = check(coco({annotation(1), annotation(2, member)}));
     ASSERT_EQ(rules_in(report), Rules{"cause file/corrupt"}) << member;
     EXPECT_GE(report.findings[0].where[0].line, 4) << member;
     EXPECT_LE(report.findings[0].where[0].line, 6) << member;

@@ -19,7 +19,7 @@ class Configs : public ::testing::Test {
   // "cause config/class-count, ...", or empty for a config that is read and has no finding.
   static std::string rules_for(const std::string& text, const std::string& name = "a.config") {
     write_file(name, text);
-    const Report report = check_paths({name});
+    const ReportData report = check_paths({name});
     if (verdict_of(report) == Verdict::kIncomplete) return "incomplete";
     return fmt::format("{}", fmt::join(rules_in(report), ", "));
   }

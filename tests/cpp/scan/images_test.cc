@@ -73,7 +73,7 @@ TEST(ImageFolders, BrokenFilesAreCauses) {
     const Scratch scratch;
     write_file("cats/good.jpg", jpeg_picture());
     write_file("cats/bad.JPG", bytes);
-    const Report report = check_paths({"cats"});
+    const ReportData report = check_paths({"cats"});
     ASSERT_THAT(rules_in(report), ElementsAre("cause file/corrupt-image"));
     EXPECT_EQ(report.findings[0].where[0].file, "cats/bad.JPG");
   }
@@ -93,7 +93,7 @@ TEST(ImageFolders, WhatLoadersTolerateIsAWarning) {
               ElementsAre("warning file/damaged-pixels"));
 }
 
-Report check_mask(const std::string& settings, const std::string& png) {
+ReportData check_mask(const std::string& settings, const std::string& png) {
   const Scratch scratch;
   write_file("config.yaml", "learning_rate: 0.001\nbatch_size: 8\n" + settings);
   write_file("masks/train/a.png", png);
@@ -106,7 +106,7 @@ TEST(Masks, ValuesAreClassesOrIgnored) {
                                PngStyle{.is_interlaced = true}}) {
     EXPECT_THAT(rules_in(check_mask(settings, png_picture({0, 3, 255}, style))), IsEmpty());
     EXPECT_THAT(rules_in(check_mask(settings, png_picture({0}, style))), IsEmpty());
-    const Report report = check_mask(settings, png_picture({0, 4, 255}, style));
+    const ReportData report = check_mask(settings, png_picture({0, 4, 255}, style));
     ASSERT_THAT(rules_in(report), ElementsAre("cause label/mask-value-out-of-range"));
     EXPECT_THAT(report.findings[0].where[0].note, HasSubstr("the value 4 in 1024 "));
   }

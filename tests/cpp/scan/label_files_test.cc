@@ -12,19 +12,19 @@ class LabelFile : public ::testing::Test {
  protected:
   explicit LabelFile(std::string name) : name_(std::move(name)) {}
 
-  Report check(std::string_view text) const {
+  ReportData check(std::string_view text) const {
     write_file(name_, text);
     return check_paths({name_});
   }
 
   bool is_healthy(std::string_view text) const {
-    const Report report = check(text);
+    const ReportData report = check(text);
     return report.findings.empty() && verdict_of(report) == Verdict::kHealthy;
   }
 
   // "cause label/malformed at 2", for each finding.
   Rules found_in(std::string_view text) const {
-    const Report report = check(text);
+    const ReportData report = check(text);
     Rules rules = rules_in(report);
     for (std::size_t i = 0; i < rules.size(); ++i) {
       rules[i] += fmt::format(" at {}", report.findings[i].where[0].line.value_or(0));

@@ -78,7 +78,7 @@ std::string detection(const std::vector<Feature>& changes = {}) {
 
 class Records : public ::testing::Test {
  protected:
-  static Report check(const std::string& bytes) {
+  static ReportData check(const std::string& bytes) {
     write_file("train.record", bytes);
     return check_paths({"train.record"});
   }
@@ -113,7 +113,7 @@ TEST_F(Records, ACutNamesItsRecordAndOffset) {
   const std::string whole = rows(3);
   const std::size_t each = whole.size() / 3;
   for (std::size_t size = 1; size < whole.size(); ++size) {
-    const Report report = check(whole.substr(0, size));
+    const ReportData report = check(whole.substr(0, size));
     if (size % each == 0) {
       EXPECT_EQ(verdict_of(report), Verdict::kHealthy);
       continue;
@@ -130,7 +130,7 @@ TEST_F(Records, AnyChangedByteCostsOnlyItsRecord) {
   for (std::size_t i = 0; i < row(1).size(); ++i) {
     std::string middle = row(2);
     middle[i] ^= 1;
-    const Report report = check(row(1) + middle + row(3));
+    const ReportData report = check(row(1) + middle + row(3));
     ASSERT_THAT(rules_in(report), ElementsAre("cause file/corrupt"));
     EXPECT_EQ(report.findings[0].where[0].record, 1);
     EXPECT_EQ(repaired(row(1) + middle + row(3)), row(1) + row(3));
@@ -160,7 +160,7 @@ TEST_F(Records, OtherContentsAreUncheckedUnlessAmongExamples) {
 TEST_F(Records, SequencesAndUnpackedListsAreRead) {
   // feature_lists { key: "x" value { feature { float_list { value: inf } } } }
   const std::string data = "\x12\x10\x0a\x0e\x0a\x01x\x12\x09\x0a\x07\x12\x05\x0d\0\0\x80\x7f"s;
-  const Report report = check(framed(data));
+  const ReportData report = check(framed(data));
   ASSERT_THAT(rules_in(report), ElementsAre("cause input/non-finite-feature"));
   EXPECT_EQ(report.findings[0].where[0].field, "x");
   for (std::size_t size = 1; size < data.size(); ++size) {
@@ -170,7 +170,7 @@ TEST_F(Records, SequencesAndUnpackedListsAreRead) {
 
 TEST_F(Records, SentinelsAndOutliersAreJudgedAgainstTheRest) {
   for (const float value : {-9999.0F, 9.96921e36F, 3e7F}) {
-    const Report report = check(rows(20) + row(value));
+    const ReportData report = check(rows(20) + row(value));
     ASSERT_THAT(rules_in(report), ElementsAre("cause input/absurd-feature"));
     EXPECT_EQ(report.findings[0].where[0].record, 20);
     EXPECT_EQ(report.findings[0].where[0].field, "depth");

@@ -94,7 +94,7 @@ TEST(Csv, ReadsNumbersByTheMarkOfTheirColumn) {
 
 class Tables : public ::testing::Test {
  protected:
-  static Report check(const std::string& text, const std::string& name = "t.csv") {
+  static ReportData check(const std::string& text, const std::string& name = "t.csv") {
     write_file(name, text);
     return check_paths({name});
   }
@@ -112,7 +112,7 @@ TEST_F(Tables, NamesEachSortOfBadCell) {
       {"input/absurd-cell", {"4e9", "-1e300"}}};
   for (const auto& [rule, texts] : cells) {
     for (const std::string& text : texts) {
-      const Report report = check(table_with({{7, text}}));
+      const ReportData report = check(table_with({{7, text}}));
       ASSERT_THAT(rules_in(report), ElementsAre("cause " + rule)) << text;
       const Place& place = report.findings[0].where[0];
       EXPECT_EQ(place.field, "x");
@@ -149,7 +149,7 @@ TEST_F(Tables, WarnsOfWhatBreaksNothingByItself) {
 
 TEST_F(Tables, FindsRowsThatDoNotFit) {
   for (const char* row : {"60\n", "60,1,5\n", "n,x\n"}) {
-    const Report report = check(table_with({}) + row);
+    const ReportData report = check(table_with({}) + row);
     ASSERT_THAT(rules_in(report), ElementsAre("cause file/misfit-row")) << row;
     EXPECT_EQ(report.findings[0].where[0].line, 62);
   }
@@ -166,7 +166,7 @@ TEST_F(Tables, ReadsAHeaderLongerThanTheHead) {
       text += i == 8999 ? '\n' : ',';
     }
   }
-  const Report report = check(text);
+  const ReportData report = check(text);
   ASSERT_THAT(rules_in(report), ElementsAre("cause input/missing-cell"));
   EXPECT_EQ(report.findings[0].where[0].field, "gene_8999");
 }
@@ -179,7 +179,7 @@ TEST_F(Tables, TakesOnlyTablesForTables) {
         "000001\n000002\n000003\n",
         "12:00:01,120 INFO loss 0.3\n12:00:02,125 INFO loss nan\n12:00:03,1 INFO end\n",
         "step,train_loss,val_loss\n1,0.5,\n2,,0.4\n3,0.3,\n"}) {
-    const Report report = check(text, "notes.txt");
+    const ReportData report = check(text, "notes.txt");
     for (const FilesRead& read : report.files.value_or(std::vector<FilesRead>{})) {
       EXPECT_NE(read.format, "table") << text;
     }
@@ -187,7 +187,7 @@ TEST_F(Tables, TakesOnlyTablesForTables) {
 }
 
 TEST_F(Tables, SaysWhatToInstallForParquet) {
-  const Report report = check(std::string("PAR1\x15\0\x15\0\0\0\x01\x02PAR1", 16), "t.parquet");
+  const ReportData report = check(std::string("PAR1\x15\0\x15\0\0\0\x01\x02PAR1", 16), "t.parquet");
   EXPECT_EQ(verdict_of(report), Verdict::kIncomplete);
   ASSERT_EQ(report.skipped.size(), 1);
   EXPECT_THAT(report.skipped[0].why, HasSubstr("pyarrow"));
