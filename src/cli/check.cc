@@ -78,6 +78,10 @@ std::string describe_copy(const Check& command, const repair::Copy& copy, const 
     if (finding.role == Role::kWarning) continue;
     text += fmt::format("  {}: {}\n", finding.rule, report::printable(finding.message));
   }
+  const auto is_a_gap = [](const Finding& finding) { return finding.rule.starts_with("input/"); };
+  if (!command.imputation && std::ranges::any_of(again.findings, is_a_gap)) {
+    text += "--impute fills the gaps in tables and in .npy and .npz files\n";
+  }
   return text;
 }
 

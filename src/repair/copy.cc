@@ -64,6 +64,17 @@ fs::path common_folder(const std::map<fs::path, const File*>& originals) {
   return common;
 }
 
+std::set<std::string, std::less<>> pervasive_rules(const scan::Scan& scan) {
+  std::int64_t boxes = 0;
+  for (const File& file : scan.files) boxes += file.results.boxes;
+  std::set<std::string, std::less<>> rules;
+  for (const Finding& finding : scan::report_of(scan).findings) {
+    const std::int64_t count = scan::count_of(finding);
+    if (count > scan::kMostStrays && count * 5 >= boxes) rules.insert(finding.rule);
+  }
+  return rules;
+}
+
 class Copier {
  public:
   Copier(const scan::Scan& scan, std::optional<Imputation> imputation, io::Sink& list,
@@ -72,18 +83,44 @@ class Copier {
 
   std::int64_t changes() const { return changes_; }
 
+  bool is_repairable(const File* file) const {
+    return file && (file->config || (file->reader && file->reader->repair && has_findings(*file)));
+  }
+
+  // Those that are repairable come first, as a dropped sample takes its image with it.
   void copy(const fs::path& original, const File* file, const fs::path& target) {
+    if (dropped_images_.contains(original)) return;
     fs::create_directories(target.parent_path());
-    const bool is_repairable =
-        file && (file->config || (file->reader && file->reader->repair && has_findings(*file)));
-    if (!is_repairable || !rewrite(*file, target)) {
-      fs::remove(target);
-      fs::copy_file(original, target);
-      fs::permissions(target, fs::perms::owner_write, fs::perm_options::add);
-    }
+    if (file && (is_repairable(file) ? rewrite(*file, target) : rewrite_split(*file, target)))
+      return;
+    fs::remove(target);
+    fs::copy_file(original, target);
+    fs::permissions(target, fs::perms::owner_write, fs::perm_options::add);
   }
 
  private:
+  // Pascal VOC lists the samples of each split by name.
+  bool rewrite_split(const File& file, const fs::path& target) {
+    const bool is_split = file.input.path.parent_path().parent_path().filename() == "ImageSets";
+    if (!is_split || dropped_names_.empty() || !file.input.encoding) return false;
+    const io::SinkPtr stored = io::create_file(target);
+    const io::SinkPtr text = io::encoded(*stored, *file.input.encoding);
+    io::LineReader lines(file.input.open_text());
+    while (const auto line = lines.next()) {
+      const std::string name(line->text.substr(0, line->text.find_first_of(" \t")));
+      if (dropped_names_.contains(name)) {
+        list_.write(describe({{.file = file.input.name, .line = line->number, .sample = name},
+                              "dropped the line, with its sample"}));
+        ++changes_;
+      } else {
+        text->write(line->text);
+        text->write(line->ending);
+      }
+    }
+    stored->finish();
+    return true;
+  }
+
   bool has_findings(const File& file) const {
     const scan::Results& results = file.results;
     return !results.findings.is_empty() || !results.dropped.is_empty() ||
@@ -100,9 +137,10 @@ class Copier {
       ++count;
     };
     scan::Input input = file.input;
+    dataset_.has_images = scan_.has_images(file);
     bool is_dropped = false;
     const auto plan = [&](Sample& sample) {
-      SampleEdit edit = plan_edit(input, sample, scan_.has_images(file), log);
+      SampleEdit edit = plan_edit(input, sample, dataset_, log);
       const bool is_whole_file = sample.layout == Layout::kVoc || sample.layout == Layout::kYolo;
       is_dropped = edit.drops_sample && is_whole_file;
       return edit;
@@ -121,7 +159,13 @@ class Copier {
     } catch (const io::ReadError&) {
       return false;  // The check of the copy will say what is left.
     }
-    if (is_dropped) fs::remove(target);
+    if (is_dropped) {
+      fs::remove(target);
+      dropped_names_.insert(input.path.stem());
+      for (const fs::path& image : file.results.images_found) {
+        dropped_images_.insert(scan::identity_of(image));
+      }
+    }
     list_.write(pending);
     changes_ += count;
     return count > 0;
@@ -131,6 +175,9 @@ class Copier {
   std::optional<Imputation> imputation_;
   io::Sink& list_;
   scan::Relocate relocate_;
+  Dataset dataset_{.pervasive = pervasive_rules(scan_)};
+  std::set<std::string> dropped_names_;
+  std::set<fs::path> dropped_images_;
   std::int64_t changes_ = 0;
 };
 
@@ -163,9 +210,12 @@ Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, c
   const fs::path staged_list = staging.folder() / "changes";
   const io::SinkPtr list = io::create_file(staged_list);
   Copier copier(scan, imputation, *list, relocate);
-  for (const auto& [original, file] : originals) {
-    if (is_one_file && !file) continue;
-    copier.copy(original, file, is_one_file ? staged : staged / original.lexically_relative(root));
+  for (const bool is_repairable : {true, false}) {
+    for (const auto& [original, file] : originals) {
+      if ((is_one_file && !file) || copier.is_repairable(file) != is_repairable) continue;
+      copier.copy(original, file,
+                  is_one_file ? staged : staged / original.lexically_relative(root));
+    }
   }
   list->finish();
   copy.changes = copier.changes();

@@ -17,18 +17,31 @@ using rules::Defect;
 using rules::Remedy;
 
 std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& sample,
-                                    bool has_images) {
+                                    const Dataset& dataset) {
   std::vector<Defect> defects = rules::defects_of(sample, *input.expected);
   std::erase_if(defects, [&](const Defect& defect) {
-    const bool is_excused = !has_images && defect.rule->id == scan::kMissingImageRule;
-    return defect.remedy == Remedy::kNone || is_excused;
+    const bool is_excused = !dataset.has_images && defect.rule->id == scan::kMissingImageRule;
+    const bool is_convention =
+        defect.box && dataset.pervasive.contains(defect.rule->id) &&
+        (defect.is_cause || defect.remedy == Remedy::kDropBox) &&
+        !(defect.rule->id == "label/wrong-units" && defect.remedy == Remedy::kMoveBox);
+    return defect.remedy == Remedy::kNone || is_excused || is_convention;
   });
   return defects;
 }
 
+bool boxes_fit(const Sample& sample, std::pair<std::int64_t, std::int64_t> size) {
+  constexpr double kSlack = 2;  // In pixels.
+  return sample.is_normalised || std::ranges::all_of(sample.boxes, [&](const Box& box) {
+           const Corners corners = box.corners.value_or(Corners{});
+           return !(corners[2] > static_cast<double>(size.first) + kSlack) &&
+                  !(corners[3] > static_cast<double>(size.second) + kSlack);
+         });
+}
+
 }  // namespace
 
-SampleEdit plan_edit(const scan::Input& input, Sample& sample, bool has_images,
+SampleEdit plan_edit(const scan::Input& input, Sample& sample, const Dataset& dataset,
                      const ChangeLog& log) {
   scan::load_image(input, sample);
   SampleEdit edit;
@@ -36,7 +49,7 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, bool has_images,
     log({scan::place_of(input, sample, defect), fmt::format("{}: {}", action, defect.message)});
   };
 
-  std::vector<Defect> defects = defects_to_mend(input, sample, has_images);
+  std::vector<Defect> defects = defects_to_mend(input, sample, dataset);
   const auto fatal = std::ranges::find(defects, Remedy::kDropSample, &Defect::remedy);
   if (fatal != defects.end()) {
     note(*fatal, "dropped the sample");
@@ -44,11 +57,13 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, bool has_images,
   }
   const auto resize = std::ranges::find(defects, Remedy::kSetSize, &Defect::remedy);
   if (resize != defects.end() && sample.image) {
+    const auto size = rules::true_size(*sample.image, sample.layout);
+    // Boxes that fit only the stated size were drawn on it, before the image was resized.
+    if (!boxes_fit(sample, size)) return {};
     note(*resize, "stated the true size");
-    edit.size = rules::true_size(*sample.image, sample.layout);
-    // The boxes have to fit the true size.
-    std::tie(sample.stated_width, sample.stated_height) = *edit.size;
-    defects = defects_to_mend(input, sample, has_images);
+    edit.size = size;
+    std::tie(sample.stated_width, sample.stated_height) = size;
+    defects = defects_to_mend(input, sample, dataset);
   }
 
   std::map<std::size_t, const Defect*> drops;
@@ -56,7 +71,7 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, bool has_images,
     if (defect.remedy == Remedy::kDropBox && defect.box) drops.emplace(*defect.box, &defect);
   }
   for (const auto& [box, defect] : drops) {
-    note(*defect, "dropped the box");
+    note(*defect, "dropped the object");
     edit.dropped_boxes.push_back(box);
   }
   std::map<std::size_t, Corners> moves;

@@ -1,14 +1,24 @@
 #pragma once
 
+#include <set>
+#include <string>
+
 #include "evidence/sample.h"
 #include "repair/change.h"
 #include "scan/input.h"
 
 namespace whynan::repair {
 
-// Mends what has one right answer, and drops what has none. An image that is missing counts only if
-// the dataset `has_images`.
-SampleEdit plan_edit(const scan::Input& input, Sample& sample, bool has_images,
+// What the scan found out about the dataset as a whole.
+struct Dataset {
+  bool has_images = false;  // If it has none, a missing one is no defect.
+  // The rules that a large share of the boxes break. That is a mistaken convention, and to drop or
+  // bend those boxes would only hide it.
+  std::set<std::string, std::less<>> pervasive{};
+};
+
+// Mends what has one right answer, and drops what has none.
+SampleEdit plan_edit(const scan::Input& input, Sample& sample, const Dataset& dataset,
                      const ChangeLog& log);
 
 }  // namespace whynan::repair

@@ -29,6 +29,7 @@ struct Defect {
   // The framework drops it silently: harmless for a stray one, and a cause when there are many.
   bool is_dropped = false;
   std::optional<Stated> setting{};  // The one that it contradicts.
+  std::string meant{};              // The class that a misspelt name stands for.
   const Flaw* flaw = nullptr;
 };
 
@@ -43,6 +44,8 @@ void check_instances(const Sample& sample, const Expectations& expected,
 void check_image(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
 
 std::vector<Defect> defects_of(const Sample& sample, const Expectations& expected);
+
+Finding nothing_to_learn(const std::string& file, std::int64_t records, std::int64_t boxes);
 
 // Those that count against the limit.
 std::int64_t instances_in(const Sample& sample, const Expectations& expected);

@@ -16,6 +16,7 @@ namespace whynan::rules {
   RULE(kMalformedLabel)           \
   RULE(kBadSegmentation)          \
   RULE(kRepeatedRow)              \
+  RULE(kNothingToLearn)           \
   RULE(kMissingKey)               \
   RULE(kTooManyInstances)         \
   RULE(kWrongImageSize)           \

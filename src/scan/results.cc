@@ -42,7 +42,11 @@ Finding finding_for(const Input& input, const Sample& sample, const rules::Defec
                   .message = defect.message,
                   .where = {place_of(input, sample, defect)},
                   .fixes = {{defect.fix}}};
-  if (defect.setting) finding.where.push_back(rules::place_at(defect.setting->source, "set here"));
+  if (const auto& setting = defect.setting) {
+    const char* note = setting->source.line > 0 ? "set here" : "it is not set in this file";
+    finding.where.push_back(rules::place_at(setting->source, note));
+  }
+  if (!defect.meant.empty()) finding.facts.emplace_back("meant", defect.meant);
   if (!sample.id.empty() && !sample.name.empty()) finding.facts.emplace_back("image_id", sample.id);
   if (defect.box && *defect.box < sample.boxes.size()) {
     const Box& box = sample.boxes[*defect.box];
@@ -50,6 +54,20 @@ Finding finding_for(const Input& input, const Sample& sample, const rules::Defec
     if (box.id) finding.facts.emplace_back("annotation_id", *box.id);
   }
   return finding;
+}
+
+void count_boxes(const Sample& sample, const std::vector<rules::Defect>& defects,
+                 const Expectations& expected, Results& results) {
+  for (const Box& box : sample.boxes) {
+    results.highest_class = std::max(results.highest_class, box.class_id.value_or(-1));
+    if (expected.label_map.contains(box.class_name)) results.class_names.insert(box.class_name);
+  }
+  std::set<std::size_t> unusable;
+  for (const rules::Defect& defect : defects) {
+    if (defect.box && defect.remedy == rules::Remedy::kDropBox) unusable.insert(*defect.box);
+  }
+  results.boxes += std::ssize(sample.boxes);
+  results.usable_boxes += std::ssize(sample.boxes) - std::ssize(unusable);
 }
 
 }  // namespace
@@ -98,7 +116,13 @@ void check_sample(const Input& input, Sample& sample, Results& results) {
   results.most_instances =
       std::max(results.most_instances, rules::instances_in(sample, *input.expected));
 
-  for (const rules::Defect& defect : rules::defects_of(sample, *input.expected)) {
+  std::vector<rules::Defect> defects = rules::defects_of(sample, *input.expected);
+  count_boxes(sample, defects, *input.expected, results);
+  for (rules::Defect& defect : defects) {
+    // TAO pads nothing when it evaluates against a JSON file.
+    if (input.purpose == Purpose::kValidation && defect.rule->id.starts_with("limit/")) {
+      defect.is_cause = false;
+    }
     Finding finding = finding_for(input, sample, defect);
     if (image_path && !defect.box && !defect.flaw && !defect.setting) {
       finding.where.push_back({.file = io::shown(*image_path), .note = "the image"});

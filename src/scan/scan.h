@@ -50,4 +50,9 @@ std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& 
 
 ReportData report_of(const Scan& scan);
 
+// More defects of one sort than this are no slip of the hand.
+inline constexpr std::int64_t kMostStrays = 7;
+// The defects that a finding of a scan stands for.
+std::int64_t count_of(const Finding& finding);
+
 }  // namespace whynan::scan

@@ -4,18 +4,37 @@
 #include <map>
 
 #include "finding/order.h"
+#include "rules/defect.h"
 #include "scan/scan.h"
 
 namespace whynan::scan {
 namespace {
 
-// More than this many are no slip of the hand: a whole class or split is lost.
-constexpr std::int64_t kMostStrays = 7;
+// Whether the class that a misspelt name stands for is never spelt rightly in the training data.
+bool is_whole_class(const Scan& scan, const Finding& finding) {
+  const auto meant =
+      std::ranges::find(finding.facts, "meant", &std::pair<std::string, Fact>::first);
+  return meant != finding.facts.end() && std::ranges::none_of(scan.files, [&](const File& file) {
+           return file.input.purpose != Purpose::kValidation &&
+                  file.results.class_names.contains(std::get<std::string>(meant->second));
+         });
+}
 
-std::int64_t count_of(const Finding& finding) {
-  const auto count =
-      std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
-  return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
+void check_training_split(const Scan& scan, const File& config, Tally& findings) {
+  if (!config.config || config.config->expected.trainer == Trainer::kUnknown) return;
+  const Input* first = nullptr;
+  std::int64_t records = 0;
+  std::int64_t boxes = 0;
+  for (const DataFile& data : scan.data_of(config)) {
+    if (data.input->purpose != Purpose::kTraining || data.format != "TFRecord") continue;
+    const Results& results = *data.results;
+    if (results.usable_boxes > 0 || !results.skipped.empty()) return;
+    if (std::ranges::count(results.findings.findings(), Role::kCause, &Finding::role) > 0) return;
+    if (!first) first = data.input;
+    records += results.items;
+    boxes += results.boxes;
+  }
+  if (first) findings.add(rules::nothing_to_learn(first->name, records, boxes));
 }
 
 // A file that cannot be read stops a run before any setting or value can matter.
@@ -51,6 +70,12 @@ std::vector<FilesRead> files_read(const Scan& scan) {
 }
 
 }  // namespace
+
+std::int64_t count_of(const Finding& finding) {
+  const auto count =
+      std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
+  return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
+}
 
 ReportData report_of(const Scan& scan) {
   ReportData report{.files = files_read(scan), .skipped = scan.about_paths.skipped};
@@ -92,9 +117,11 @@ ReportData report_of(const Scan& scan) {
     report.skipped.push_back({"anything", "the folder holds no files", true});
   }
 
+  for (const File& file : scan.files) check_training_split(scan, file, findings);
   report.findings = findings.findings();
   for (Finding& finding : dropped.findings()) {
-    if (count_of(finding) > kMostStrays) finding.role = Role::kCause;
+    if (count_of(finding) > kMostStrays || is_whole_class(scan, finding))
+      finding.role = Role::kCause;
     report.findings.push_back(std::move(finding));
   }
   for (Finding& finding : report.findings) {

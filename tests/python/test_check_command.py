@@ -1,5 +1,6 @@
 """`whynan check` as a command: its streams, exit statuses and the safety of `--fix`."""
 
+import io
 import json
 import os
 import resource
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import whynan
 
@@ -83,3 +85,48 @@ def test_a_full_disk_leaves_nothing():
     done = check("--fix", "fixed.csv", "bad.csv", preexec_fn=limit_file_size)
     assert (done.returncode, sorted(os.listdir())) == (2, ["bad.csv", "good.csv"])
     assert "cannot write the copy to 'fixed.csv'" in done.stderr
+
+
+def write_voc(name, image):
+    for folder in ("Annotations", "JPEGImages"):
+        Path("voc", folder).mkdir(parents=True, exist_ok=True)
+    Path(f"voc/Annotations/{name}.xml").write_text(
+        f"<annotation><filename>{name}.jpg</filename><size><width>32</width><height>32</height>"
+        "</size><object><name>cat</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax>"
+        "<ymax>9</ymax></bndbox></object></annotation>"
+    )
+    Path(f"voc/JPEGImages/{name}.jpg").write_bytes(image)
+
+
+def test_a_dropped_sample_leaves_no_image_and_no_line_in_a_split():
+    stream = io.BytesIO()
+    Image.radial_gradient("L").resize((32, 32)).save(stream, "JPEG")
+    write_voc("a", stream.getvalue())
+    write_voc("b", b"")
+    Path("voc/ImageSets/Main").mkdir(parents=True)
+    Path("voc/ImageSets/Main/train.txt").write_text("a\nb\n")
+    check("--fix", "out", "voc")
+    assert Path("out/ImageSets/Main/train.txt").read_text() == "a\n"
+    assert (os.listdir("out/JPEGImages"), whynan.check("out").verdict) == (["a.jpg"], "healthy")
+
+
+def test_a_whole_class_is_not_dropped_for_being_numbered_from_one():
+    Path("set/labels").mkdir(parents=True)
+    Path("set/images").mkdir()
+    Path("set/data.yaml").write_text("train: images\nval: images\nnames: [cat, dog]\n")
+    rows = "1 0.5 0.5 0.2 0.2\n2 0.3 0.3 0.2 0.2\n"
+    for index in range(10):
+        Path(f"set/labels/{index}.txt").write_text(rows)
+    done = check("--fix", "out", "set/data.yaml")
+    assert Path("out/labels/0.txt").read_text() == rows
+    assert "the copy still fails" in done.stdout
+
+
+def test_training_records_that_hold_nothing():
+    Path("train.record").touch()
+    Path("pipeline.config").write_text(
+        "model { ssd { num_classes: 1 } }\n"
+        "train_config { batch_size: 8 }\n"
+        'train_input_reader { tf_record_input_reader { input_path: "train.record" } }\n'
+    )
+    assert whynan.check("pipeline.config").findings[0]["rule"] == "label/nothing-to-learn"

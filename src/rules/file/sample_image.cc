@@ -16,8 +16,8 @@ ones if that size is 0.
 To confirm it, open the image with and without the EXIF turn, and draw its
 boxes.
 
---fix writes the true size. Look at the boxes afterwards: if they were drawn on
-the other size, they need scaling or turning too.
+--fix writes the true size if the boxes fit it. If they were drawn on the other
+size, they need scaling or turning too.
 )"};
 
 extern const RuleText kMissingImage{"file/missing-image", "an annotation's image is not there", R"(

@@ -37,7 +37,7 @@ that was resized or turned after it was labelled.
 
 To confirm it, draw the box on its image.
 
-Clip the box, as --fix does, after checking the image's stated size.
+Check the image's stated size. --fix clips the box, or drops it if far out.
 )"};
 
 extern const RuleText kWrongUnits{"label/wrong-units",
@@ -180,6 +180,8 @@ class BoxCheck {
     if (std::max(beyond, before) <= kDigitsLost) return;
 
     const bool is_wholly_outside = corners_[0] == corners_[2] || corners_[1] == corners_[3];
+    // No clipping makes the right box of one that is this far out.
+    const bool is_far = std::max(beyond, before) > 0.25;
     const double rounding = size_ ? kRoundingPixels / std::min(size_->first, size_->second) : 0;
     const std::string image = sample_.is_normalised
                                   ? "the image"
@@ -187,7 +189,10 @@ class BoxCheck {
     Defect& defect = add(kBoxOutsideImage,
                          (is_wholly_outside ? "lies wholly outside " : "reaches outside ") + image,
                          "Check the image's stated size, then clip the box to it.",
-                         is_wholly_outside ? Remedy::kDropBox : Remedy::kMoveBox);
+                         is_wholly_outside || is_far ? Remedy::kDropBox : Remedy::kMoveBox);
+    if (is_far && sample_.layout == Layout::kCoco) {
+      defect.fix = "Check the image's stated size, and that `bbox` is x, y, width and height.";
+    }
     if (sample_.layout == Layout::kYolo) {
       defect.is_cause = is_refused_by_yolo(whole);
     } else if (trainer_ == Trainer::kTao) {
@@ -196,7 +201,7 @@ class BoxCheck {
       defect.is_cause = 1 + beyond > kObjectDetectionLimit && beyond > rounding;
       if (defect.is_cause && beyond <= 0.1) defect.confidence = Confidence::kLikely;
     } else {
-      defect.is_cause = is_wholly_outside || std::max(beyond, before) > 0.25;
+      defect.is_cause = is_wholly_outside || is_far;
       if (defect.is_cause) defect.confidence = Confidence::kLikely;
     }
   }

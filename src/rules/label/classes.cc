@@ -46,6 +46,7 @@ void check_name(const std::string& name, const Expectations& expected, Defect de
   defect.fix = similar == expected.label_map.end()
                    ? "Correct the name, or add it to the label map."
                    : fmt::format("Spell it '{}', as the label map does.", similar->first);
+  if (similar != expected.label_map.end()) defect.meant = similar->first;
   defect.sort = name;
   defect.is_dropped = true;
   defects.push_back(std::move(defect));
@@ -64,16 +65,24 @@ void check_id(std::int64_t id, const Sample& sample, const Expectations& expecte
     defects.push_back(std::move(defect));
     return;
   }
-  const std::int64_t first = expected.first_class;
-  const std::int64_t last = first + expected.num_classes->value - 1;
+  // TAO counts the background, which is class 0.
+  const bool is_tao = expected.trainer == Trainer::kTao;
+  const std::int64_t first = is_tao ? 1 : expected.first_class;
+  const std::int64_t last = expected.first_class + expected.num_classes->value - 1;
   // Whether an unknown trainer counts from 0 or from 1 is not known either.
   const bool may_count_from_one =
       expected.trainer == Trainer::kUnknown && sample.layout != Layout::kYolo;
   if (id >= first && id <= last + (may_count_from_one ? 1 : 0)) return;
   if (expected.ignore_index && id == expected.ignore_index->value) return;
   defect.setting = expected.num_classes;
-  defect.message = fmt::format("a box has class {}, but with {} {} the ids run from {} to {}", id,
-                               expected.num_classes->key, expected.num_classes->value, first, last);
+  defect.message = fmt::format("a box has class {}, but `{}` gives {} classes, with ids {} to {}",
+                               id, expected.num_classes->key, last - first + 1, first, last);
+  if (id == last + 1 && is_tao) {
+    defect.fix = fmt::format("Count the background too: set `num_classes` to {}.", id + 1);
+    defect.remedy = Remedy::kNone;
+  } else if (id == last + 1 && first == 0) {
+    defect.fix = "If the ids start at 1, subtract 1 from every label. Otherwise add the class.";
+  }
   if (id == 0) {
     defect.fix = "Number the classes from 1: add 1 to every label, not only to this one.";
     defect.remedy = Remedy::kNone;

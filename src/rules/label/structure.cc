@@ -92,7 +92,7 @@ void check_lengths(const Sample& sample, std::vector<Defect>& defects) {
     if (list.second == first->second) continue;
     defects.push_back(
         {.rule = &kUnequalLists,
-         .message = fmt::format("`{}` has {} values, but `{}` has {}", list.first, list.second,
+         .message = fmt::format("`{}` has length {}, but `{}` has {}", list.first, list.second,
                                 first->first, first->second),
          .fix = "Write the record again, with one value in each list for each object.",
          .remedy = Remedy::kDropSample});

@@ -33,10 +33,11 @@ std::vector<std::string> verdicts(const Sample& sample, const Expectations& expe
 
 SampleEdit edit_for(Sample sample) {
   const Expectations expected;
-  return repair::plan_edit({.expected = &expected}, sample, true, [](const auto&) {});
+  return repair::plan_edit({.expected = &expected}, sample, {.has_images = true},
+                           [](const auto&) {});
 }
 
-TEST(Boxes, WhatIsACauseDependsOnWhoReadsThem) {
+TEST(SampleBoxes, WhatIsACauseDependsOnWhoReadsThem) {
   struct Row {
     Layout layout;
     Trainer trainer;
@@ -68,7 +69,7 @@ TEST(Boxes, WhatIsACauseDependsOnWhoReadsThem) {
   }
 }
 
-TEST(Boxes, AreMendedWhereThereIsOneRightAnswer) {
+TEST(SampleBoxes, AreMendedWhereThereIsOneRightAnswer) {
   const auto moved = [](Layout layout, Corners corners) {
     return edit_for(sample_with(layout, corners)).moved_boxes.at(0).second;
   };
@@ -78,7 +79,22 @@ TEST(Boxes, AreMendedWhereThereIsOneRightAnswer) {
   EXPECT_TRUE(edit_for(sample_with(Layout::kVoc, {1, 5, 9, 8})).is_empty());
 }
 
-TEST(Classes, TextOverridesTheIdOfARecord) {
+TEST(SampleBoxes, AreLeftOrDroppedWhereAMendWouldBeAGuess) {
+  EXPECT_THAT(edit_for(sample_with(Layout::kRecords, {0.1, 0.1, 32, 0.5})).dropped_boxes,
+              ElementsAre(0));
+
+  Sample resized = sample_with(Layout::kCoco, {400, 300, 600, 400});
+  resized.image = Image{.format = ImageFormat::kJpeg, .width = 320, .height = 240};
+  EXPECT_TRUE(edit_for(resized).is_empty());
+
+  const Expectations expected;
+  Sample swapped = sample_with(Layout::kVoc, {9, 5, 3, 8});
+  const repair::Dataset all_swapped{.pervasive = {"label/swapped-corners"}};
+  EXPECT_TRUE(repair::plan_edit({.expected = &expected}, swapped, all_swapped, [](const auto&) {
+              }).is_empty());
+}
+
+TEST(SampleClasses, TextOverridesTheIdOfARecord) {
   const Expectations expected{.trainer = Trainer::kObjectDetectionApi,
                               .num_classes = Stated{2},
                               .first_class = 1,
@@ -92,7 +108,7 @@ TEST(Classes, TextOverridesTheIdOfARecord) {
   EXPECT_THAT(verdicts(sample, expected), ElementsAre("dropped label/unknown-class"));
 }
 
-TEST(Instances, AnImageAtTheLimitPassesAndCrowdsMayNotCount) {
+TEST(SampleInstances, AnImageAtTheLimitPassesAndCrowdsMayNotCount) {
   Expectations expected{.trainer = Trainer::kTao, .max_instances = Stated{2}};
   Sample sample{.layout = Layout::kCoco, .boxes = {{}, {}}};
   EXPECT_THAT(verdicts(sample, expected), IsEmpty());
@@ -102,7 +118,7 @@ TEST(Instances, AnImageAtTheLimitPassesAndCrowdsMayNotCount) {
   EXPECT_THAT(verdicts(sample, expected), IsEmpty());
 }
 
-TEST(Images, TheStatedSizeIsComparedAfterTheExifTurn) {
+TEST(SampleImages, TheStatedSizeIsComparedAfterTheExifTurn) {
   Sample sample = sample_with(Layout::kCoco, {1, 1, 9, 9});
   Image image{.format = ImageFormat::kJpeg, .width = 480, .height = 640, .orientation = 6};
   sample.image = image;
@@ -113,7 +129,7 @@ TEST(Images, TheStatedSizeIsComparedAfterTheExifTurn) {
   EXPECT_EQ(edit_for(sample).size, (std::pair<std::int64_t, std::int64_t>{320, 240}));
 }
 
-TEST(Records, AnEmptyOptionalListIsNoMismatch) {
+TEST(Lists, AnEmptyOptionalListIsNoMismatch) {
   Sample sample{.list_lengths = {{"bbox/xmin", 3}, {"mask", 0}, {"class/label", 3}}};
   EXPECT_THAT(verdicts(sample), IsEmpty());
   sample.list_lengths.back().second = 2;
