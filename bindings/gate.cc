@@ -40,6 +40,8 @@ class Gate {
   // Cleared when the watch ends, as it refers back to the gate.
   nb::object mode = nb::none();
 
+  bool has_no_shim = false;  // torch calls `call` directly, and not through a Python method.
+
   bool is_own_thread() const { return PyThread_get_thread_ident() == thread_; }
 
   // Under a function transform or a tracer, tensors are not what they seem.
@@ -66,8 +68,9 @@ class Gate {
     show_mode(was_on_top);
   }
 
-  nb::object call(nb::handle watcher, nb::handle function, const nb::tuple& args,
-                  nb::handle keywords) {
+  // As the mode's `__torch_function__`. The mode's `interceptor` does what is left to Python.
+  nb::object call(nb::handle caller, nb::handle function, nb::handle /*types*/,
+                  const nb::tuple& args, nb::handle keywords) {
     const nb::dict kwargs = keywords.is_none() ? nb::dict() : nb::cast<nb::dict>(keywords);
     if (depth > 0) return forward(function, args, kwargs);
     PyObject* known = PyDict_GetItem(routes_.ptr(), function.ptr());
@@ -81,14 +84,19 @@ class Gate {
     const bool may_write =
         kwargs.size() > 0 && (kwargs.contains("out") || kwargs.contains("inplace"));
     if (route == Route::kObserve || may_write || tape.is_full || site.is_none()) {
-      return watcher.attr("observe")(kind, function, function, args, kwargs, site);
+      return caller.attr("interceptor")
+          .attr("observe")(kind, function, function, args, kwargs, site);
     }
     nb::object result;
     try {
-      result = site.attr(call_)(function, args, kwargs);
+      // A warning names the innermost Python frame, or the one above a Python function.
+      const bool is_under_script = has_no_shim && !PyFunction_Check(function.ptr());
+      result = is_under_script ? forward(function, args, kwargs)
+                               : site.attr(call_)(function, args, kwargs);
     } catch (const nb::python_error& error) {
       if (error.matches(PyExc_Exception)) {
-        watcher.attr("note_failure")(kind, function, args, kwargs, site, error.value());
+        caller.attr("interceptor")
+            .attr("note_failure")(kind, function, args, kwargs, site, error.value());
       }
       throw;
     }
@@ -97,7 +105,7 @@ class Gate {
       tape.add(tape.begin(kind, function, args, kwargs, site), result);
     } catch (const nb::python_error& fault) {
       if (!fault.matches(PyExc_Exception)) throw;
-      watcher.attr("on_fault")(fault.value());
+      caller.attr("interceptor").attr("on_fault")(fault.value());
     }
     return result;
   }
@@ -125,13 +133,15 @@ void bind_gate(nb::module_& m) {
       .def(nb::init<const nb::kwargs&>(), nb::sig("def __init__(self, **parts: object) -> None"))
       .def_rw("depth", &Gate::depth)
       .def_rw("mode", &Gate::mode, nb::for_setter("mode"_a.none()))
+      .def_rw("has_no_shim", &Gate::has_no_shim)
       .def("is_own_thread", &Gate::is_own_thread)
       .def("is_eager", &Gate::is_eager)
       .def("hide_mode", &Gate::hide_mode)
       .def("show_mode", &Gate::show_mode)
       .def("enter", &Gate::enter)
       .def("leave", &Gate::leave)
-      .def("call", &Gate::call, "watcher"_a, "function"_a, "args"_a, "kwargs"_a.none());
+      .def("call", &Gate::call, "mode"_a, "function"_a, "types"_a, "args"_a = nb::tuple(),
+           "kwargs"_a = nb::none());
 }
 
 }  // namespace whynan::bindings

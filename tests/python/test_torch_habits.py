@@ -233,3 +233,20 @@ def test_an_update_that_assigns_data():
             weight.data = weight.data - 0.01 * weight.grad.sqrt()
 
     assert_cause(train, "domain/negative-argument", op="sqrt", step=0, phase="update")
+
+
+@pytest.mark.parametrize("is_compiled_first", [False, True])
+def test_a_function_that_the_watch_did_not_see_compiled_stays_one_graph(is_compiled_first):
+    torch.compiler.reset()
+    scale = torch.compile(lambda x: x.sin() * 2, backend="eager", fullgraph=True)
+    if is_compiled_first:
+        scale(torch.ones(2))
+
+    def train():
+        fit(network(), batches())
+        torch.compiler.reset()
+        return scale(torch.ones(2)).tolist()
+
+    with whynan.watch() as watched:
+        assert train() == (torch.ones(2).sin() * 2).tolist()
+    assert watched.report.verdict == "healthy"

@@ -50,7 +50,8 @@ class GradientCheck:
         if self._scaling is not None:
             losses = self._scaling[1]
         # A tensor that comes with a gradient of its own is no loss, and may hold a mask.
-        losses = [loss for loss in losses if loss.numel() == 1]
+        if len(losses) != 1 or losses[0].numel() != 1:
+            losses = [loss for loss in losses if loss.numel() == 1]
         self._loss = sum(tensors.peaks(losses))
         if not math.isfinite(self._loss):
             # An update that makes new weights, in place of writing to them, goes unseen.
@@ -62,20 +63,19 @@ class GradientCheck:
         training, history = self._training, self._training.weights.history
         scaling, self._scaling = self._scaling, None
         scale = None if scaling is None else scaling[0]
-        pairs = [
-            (w, gradient) for w in training.weights.alive() if (gradient := w.grad) is not None
-        ]
-        found = tensors.peaks([gradient for _, gradient in pairs])
+        weights = training.weights.alive()
+        found = tensors.peaks([gradient for w in weights if (gradient := w.grad) is not None])
         if math.isfinite(sum(found)):
             self._overflow, self._overflows = None, 0
-            self.settle()
+            if self._suspect is not None:
+                self.settle()
             if history.add_reading(training.step, self._loss, max(found, default=0) / (scale or 1)):
                 training.upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
             return
         history.add_reading(training.step, self._loss, 0)
         recording = record(training.tape, Aim.GRADIENTS, [backward])
         incident = training.incident(Harm.GRADIENT, recording, backward.site)
-        incident.tensor = next(w for (w, _), peak in zip(pairs, found) if not math.isfinite(peak))
+        incident.tensor = next(w for w in weights if w.grad is not None and tensors.is_bad(w.grad))
         incident.loss_scale = scale
         if scale is None:
             self._hold(incident)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, wraps
+from types import MethodType
 from typing import Any, Callable
 
 import torch
@@ -10,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from whynan import _core
+from whynan._boot.import_hook import ImportHook
 from whynan._torch import private
 from whynan._torch.calls import BACKWARD, OPAQUE, ROUTES, Kind, classify
 from whynan._torch.patches import Function, Patches
@@ -25,14 +27,21 @@ _LAYERS_WITH_A_FAST_PATH = (
 
 
 class _Mode(TorchFunctionMode):
+    """The core stands in for its method, at half the cost, until the compiler has to trace it."""
+
     def __init__(self, interceptor: Interceptor) -> None:
-        self._interceptor = interceptor
-        self._call = interceptor.gate.call
+        self.interceptor = interceptor
+        vars(self)["__torch_function__"] = MethodType(interceptor.gate.call, self)
+        interceptor.gate.has_no_shim = True
+
+    def become_traceable(self) -> None:
+        vars(self).pop("__torch_function__", None)
+        self.interceptor.gate.has_no_shim = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        return self._call(self._interceptor, func, args, kwargs)
+        return self.interceptor.gate.call(self, func, types, args, kwargs)
 
 
 class Interceptor:
@@ -74,8 +83,11 @@ class Interceptor:
         wrap(torch.utils, "swap_tensors", self._swap_tensors)
         for layer in _LAYERS_WITH_A_FAST_PATH:
             wrap(layer, "forward", self._call_opaque)
-        self.gate.mode = _Mode(self)
-        private.push_function_mode(self.gate.mode)
+        mode = self.gate.mode = _Mode(self)
+        compiler_import = ImportHook(private.COMPILER, partial(self._await_compiling, mode))
+        self.patches.on_undo(compiler_import.disarm)
+        compiler_import.arm()
+        private.push_function_mode(mode)
 
     def switch_off(self) -> None:
         """Let every call pass. Unlike `remove`, this is safe in the middle of one."""
@@ -123,7 +135,10 @@ class Interceptor:
             except Exception as fault:
                 self.on_fault(fault)
             try:
-                result = site.call(function, args, kwargs) if site else function(*args, **kwargs)
+                if site is None or kind is OPAQUE or kind is BACKWARD:
+                    result = function(*args, **kwargs)
+                else:
+                    result = site.call(function, args, kwargs)
             except Exception as error:
                 hide_own_frames()
                 if entry is not None:
@@ -159,6 +174,19 @@ class Interceptor:
 
         return call
 
+    def _await_compiling(self, mode: _Mode) -> None:
+        def wrapper_for(original: Function) -> Function:
+            def start(*args: Any, **kwargs: Any) -> Any:
+                mode.become_traceable()
+                return original(*args, **kwargs)
+
+            return start
+
+        try:
+            self.patches.wrap(*private.start_of_compiling(), wrapper_for)
+        except (AttributeError, KeyError):
+            mode.become_traceable()
+
     def _call_module(self, original: Function) -> Function:
         gate = self.gate
 
@@ -169,7 +197,7 @@ class Interceptor:
                 return original(module, *args, **kwargs)
             self._is_in_module = True
             try:
-                function = partial(original, module)
+                function = MethodType(original, module)
                 return self.observe(OPAQUE, module, function, args, kwargs, current_site())
             finally:
                 self._is_in_module = False

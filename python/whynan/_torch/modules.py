@@ -42,7 +42,7 @@ class Layout:
     def survey(self, module: nn.Module) -> None:
         named = list(module.named_modules())
         self._parts = [weakref.ref(part) for _, part in named]
-        self._norms = [
+        self.norms = [
             (f"{path}.{name}".lstrip("."), private.own_tensors(part)[1], name)
             for path, part in named
             if isinstance(part, private.NormWithStatistics)
@@ -85,9 +85,7 @@ class Layout:
                 self.other_generators.append(generator)
 
     def newly_spoiled_statistic(self) -> str | None:
-        if not self._norms:
-            return None
-        known = [(path, table[name]) for path, table, name in self._norms]
+        known = [(path, table[name]) for path, table, name in self.norms]
         known = [
             (path, tensor) for path, tensor in known if tensor is not None and not is_lazy(tensor)
         ]

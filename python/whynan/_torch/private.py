@@ -19,6 +19,7 @@ __all__ = ["StorageWeakRef", "TorchDispatchMode"]
 _torch: Any = torch
 _C: Any = torch._C
 
+COMPILER = "torch._dynamo"
 NormWithStatistics = _NormBase
 LossModule = _Loss
 
@@ -125,9 +126,14 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
     return inner
 
 
+def start_of_compiling() -> tuple[Any, str]:
+    """Needs `COMPILER` imported. A callback would not do: `torch.compiler.reset` drops those."""
+    return sys.modules[f"{COMPILER}.callback"].CompilationCallbackHandler, "run_start_callbacks"
+
+
 def eagerly() -> AbstractContextManager[Any]:
     """Run compiled code as it was written, without loading the compiler to say so."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+    if COMPILER in sys.modules and hasattr(torch.compiler, "set_stance"):
         return _torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return nullcontext()
 

@@ -10,7 +10,7 @@ class Progress:
         self.backward_passes = 0
         self.evaluation_batches = 0
         self.has_updated = False
-        self._rounds = 0
+        self.rounds = 0
         self._stepped: set[int] = set()
         self._expected: set[int] = set()
         self._trained_passes: dict[int, int] = {}
@@ -18,13 +18,9 @@ class Progress:
         self._is_pass_trained = False
         self._epoch: int | None = None
 
-    def step(self, *, has_optimizer: bool) -> int:
-        """The steps completed. Without any sign of an update, each backward pass is one."""
-        return self._rounds if self.has_updated or has_optimizer else self.backward_passes
-
     @property
     def steps_checked(self) -> int:
-        return self._rounds + bool(self._stepped) if self.has_updated else self.backward_passes
+        return self.rounds + bool(self._stepped) if self.has_updated else self.backward_passes
 
     def epoch(self, *, is_training: bool) -> int | None:
         if is_training and self._dataset is not None and not self._is_pass_trained:
@@ -40,9 +36,8 @@ class Progress:
         if self._stepped >= (self._expected or set(map(id, optimizers))):
             self._close_round()
 
-    def count_batch(self, dataset: int, *, is_first: bool) -> None:
-        if is_first:
-            self._dataset, self._is_pass_trained = dataset, False
+    def begin_pass(self, dataset: int) -> None:
+        self._dataset, self._is_pass_trained = dataset, False
 
     def count_backward(self) -> None:
         """A pass over a dataset is an epoch only if something is trained on it."""
@@ -53,5 +48,5 @@ class Progress:
             self._trained_passes[self._dataset] = self._epoch + 1
 
     def _close_round(self) -> None:
-        self._rounds += 1
+        self.rounds += 1
         self._expected, self._stepped = self._stepped, set()

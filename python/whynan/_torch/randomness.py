@@ -91,7 +91,7 @@ def save(generators: Sequence[Any]) -> Saved:
 
 
 def save_torch() -> Saved:
-    if torch.cuda.is_initialized():
+    if torch.cuda.default_generators:
         return save(torch_generators())
     return [(torch.default_generator, torch.default_generator.get_state())]
 

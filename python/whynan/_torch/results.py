@@ -87,7 +87,9 @@ class ResultCheck:
 
     def on_batch_end(self) -> None:
         """A sum of losses may be read only when the evaluation is over, and its batch long gone."""
-        for entry in self._training.tape.current.entries:
+        entries = self._training.tape.current.entries
+        is_vouched_for = not entries or entries[-1].serial < self._last_backward
+        for entry in () if is_vouched_for else entries:
             if entry.model_call > self._last_backward and entry.model_call not in self._handled:
                 result = entry.outputs[0]() if len(entry.outputs) == 1 else None
                 if result is not None and result.dim() == 0 and tensors.is_bad(result):

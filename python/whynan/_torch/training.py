@@ -37,7 +37,10 @@ class Training:
 
     @property
     def step(self) -> int:
-        return self.progress.step(has_optimizer=bool(self.weights.optimizers))
+        """The steps completed. Without any sign of an update, each backward pass is one."""
+        progress = self.progress
+        has_updates = progress.has_updated or self.weights.optimizers
+        return progress.rounds if has_updates else progress.backward_passes
 
     def incident(self, harm: Harm, subject: Any, site: Site | None) -> Incident:
         epoch = self.progress.epoch(is_training=harm is not Harm.EVALUATION)

@@ -100,7 +100,7 @@ class Watch:
             self._failure = _Failure(id(error), entry.serial, incident)
 
     def before_batch(self) -> None:
-        if self._tape.current.has_model_call or self._passes_in_segment:
+        if self._passes_in_segment or self._tape.current.has_model_call:
             self._cut()
 
     def after_batch(self, iterator: Any, fetch: Fetch | None, batch: Any) -> None:
@@ -109,11 +109,13 @@ class Watch:
         if workers:
             load.worker_setup = private.worker_setup(iterator)
         self.training.loads.add(load, batch)
-        self.training.progress.count_batch(id(innermost(dataset)), is_first=given == 1)
+        if given == 1:
+            self.training.progress.begin_pass(id(innermost(dataset)))
 
     def loading_failed(self, iterator: Any, fetch: Fetch, error: Exception) -> None:
         dataset, collate, _, given = private.loader_state(iterator)
-        self.training.progress.count_batch(id(innermost(dataset)), is_first=given == 0)
+        if given == 0:
+            self.training.progress.begin_pass(id(innermost(dataset)))
         load = Load(dataset, collate, fetch, None)
         if load.is_reloadable:
             incident = self.training.incident(Harm.LOADING, load, current_site())
@@ -208,7 +210,7 @@ class Watch:
             layout.learn_generators(entry.snapshot.randomness)
             if layout.is_compiled:
                 training.compiled.add(type(private.uncompiled(module) or module).__name__)
-        statistic = layout.newly_spoiled_statistic() if module.training else None
+        statistic = layout.newly_spoiled_statistic() if layout.norms and module.training else None
         if statistic is not None:
             recording = record(self._tape, Aim.STATISTICS, [entry])
             incident = training.incident(Harm.NORM_STATISTICS, recording, entry.site)
@@ -224,7 +226,8 @@ class Watch:
         if self._is_updating_by_hand:
             self._is_updating_by_hand = False
             self._weights.weigh(training.step, None)
-        self._weights.survey(losses, training.step)
+        if self._weights.is_survey_due():
+            self._weights.survey(losses, training.step)
         self.gradients.check_loss(entry, losses)
         self._results.on_finite_loss(entry)
         is_first_of_step = self._passes_since_update == 0 and training.progress.has_updated

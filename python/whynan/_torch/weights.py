@@ -49,12 +49,13 @@ class Weights:
     def alive(self) -> list[torch.Tensor]:
         return [tensor for weak in self._tracked if (tensor := weak()) is not None]
 
-    def survey(self, losses: Iterable[torch.Tensor], step: int) -> None:
-        """Find the weights, if they may have changed. Call it once for each backward pass."""
+    def is_survey_due(self) -> bool:
+        """Whether the weights may have changed. Ask once for each backward pass."""
         self._passes += 1
         were_replaced = self._are_bare and len(self.alive()) < len(self._tracked)
-        if not (self._is_stale or were_replaced or is_due(self._passes, _SURVEY_INTERVAL)):
-            return
+        return self._is_stale or were_replaced or is_due(self._passes, _SURVEY_INTERVAL)
+
+    def survey(self, losses: Iterable[torch.Tensor], step: int) -> None:
         self._is_stale = False
         found = {id(tensor): tensor for tensor in self._declared() if tensor.requires_grad}
         self._are_bare = not self.optimizers and not found
