@@ -30,6 +30,9 @@ struct Expectations {
   // The Object Detection API clips to it, and TAO fails beyond it.
   std::optional<Stated> max_instances{};
   bool skips_crowds = false;
+  // The loader ignores 0 in a class mask, and subtracts 1 from the other ids.
+  bool reduces_zero_label = false;
+  std::optional<Stated> instance_masks{};  // The switch that makes training read them, if it is on.
 
   std::map<std::string, std::int64_t> label_map{};  // By name, and by display name.
   std::string label_map_file{};

@@ -300,6 +300,14 @@ Expectations expectations_of(const Settings& settings, const Setup& setup) {
   // Elsewhere, one output means a regression or a label that is 0 or 1.
   const std::int64_t fewest = setup.trainer == Trainer::kUnknown ? 2 : 1;
   if (expected.num_classes && expected.num_classes->value < fewest) expected.num_classes.reset();
+  expected.reduces_zero_label = std::ranges::any_of(
+      settings.named({"reduce_zero_label", "do_reduce_labels", "reduce_labels"}), &Setting::is_on);
+  for (const char* path :
+       {"maskrcnn_config.include_mask", "train_input_reader.load_instance_masks"}) {
+    const Setting* masks = settings.root().find(path);
+    if (masks && masks->is_on())
+      expected.instance_masks = {1, masks->key, settings.source_of(*masks)};
+  }
   const Source by_default{.file = settings.file()};
   if (setup.trainer == Trainer::kObjectDetectionApi) {
     expected.first_class = 1;

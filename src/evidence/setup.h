@@ -28,6 +28,7 @@ struct DataPath {
   DataRole role = DataRole::kOther;
 
   // The rest is what the scan found on disk.
+  bool is_adopted = false;          // `found` is not where the path leads, but has the same names.
   std::filesystem::path pattern{};  // With the folder that it is relative to.
   std::vector<std::filesystem::path> found{};
   std::vector<std::filesystem::path> missing_shards{};

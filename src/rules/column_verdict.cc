@@ -18,6 +18,9 @@ constexpr double kRareSentinelRatio = 8;
 constexpr double kGapRatio = 1000;
 constexpr double kNarrowColumnGapRatio = 200;
 constexpr double kSmallestAbsurd = 1e4;
+// A cap lies no further beyond the tail that it cuts off.
+constexpr double kCapRatio = 16;
+constexpr double kLargestMeantCode = 1e9;
 // Above every timestamp and 64-bit id, and from here on a square overflows in float32.
 constexpr double kBeyondIds = 0x1p64;
 constexpr double kFloatMax = std::numeric_limits<float>::max();
@@ -55,6 +58,13 @@ bool names_a_price(const Words& words) {
   return std::ranges::any_of(words, [](const std::string& word) {
     return is_among(word, {"price", "cost", "amount", "fee", "fare", "total", "preis", "prix"});
   });
+}
+
+bool names_a_label(const Words& words) {
+  const auto is_label = [](const std::string& word) {
+    return is_among(word, {"label", "labels", "class", "target", "targets"});
+  };
+  return std::ranges::any_of(words, is_label) || words == Words{"y"} || words == Words{"y", "true"};
 }
 
 bool names_the_label(const ColumnSummary& column, const Words& words,
@@ -117,16 +127,37 @@ bool stands_apart(double code, std::int64_t count, const Extent& usual, bool is_
                   : code > kRareSentinelRatio * usual.peak();
 }
 
+// Most values are small beside the largest.
+bool has_heavy_tail(const ColumnSummary& column, const Extent& usual) {
+  std::int64_t small = column.zeros;
+  for (const Extent& bin : column.by_magnitude) {
+    if (bin.peak() * 8 <= usual.peak()) small += bin.count;
+  }
+  return small * 2 > usual.count;
+}
+
+// "Never" in a column of days since something, or the cap on an income.
+bool may_be_meant(double code, std::int64_t count, const ColumnSummary& column,
+                  const Extent& usual) {
+  if (code < 0 || code > kLargestMeantCode) return false;
+  return count * 2 > column.numbers ||
+         (code <= kCapRatio * usual.high && has_heavy_tail(column, usual));
+}
+
 void find_sentinels(const ColumnSummary& column, bool is_price, ColumnVerdict& verdict) {
   std::vector<std::pair<double, std::int64_t>> codes(column.codes.begin(), column.codes.end());
   std::ranges::sort(codes, {}, [](const auto& code) { return std::abs(code.first); });
+  std::vector<double> meant;
   for (const auto& [code, count] : codes) {
     if (stands_apart(code, count, verdict.usual, is_price)) {
-      verdict.sentinels.push_back(code);
+      (may_be_meant(code, count, column, verdict.usual) ? meant : verdict.sentinels)
+          .push_back(code);
     } else {
       verdict.usual.add(code, count);
     }
   }
+  verdict.are_sentinels_meant = verdict.sentinels.empty() && !meant.empty();
+  if (verdict.are_sentinels_meant) verdict.sentinels = meant;
 }
 
 bool is_a_class(double value, const Expectations& expected) {
@@ -138,12 +169,24 @@ bool is_a_class(double value, const Expectations& expected) {
          index < static_cast<double>(expected.num_classes->value);
 }
 
+bool counts_from_one(const ColumnSummary& column, const Expectations& expected) {
+  if (!expected.num_classes || column.zeros > 0 || column.has_fractions) return false;
+  Extent labels;
+  for (const Extent& bin : column.by_magnitude) {
+    const bool is_ignored = bin.low == bin.high && bin.low != 1 && is_a_class(bin.low, expected);
+    if (!is_ignored) labels.merge(bin);
+  }
+  return expected.first_class == 0 && labels.low == 1 &&
+         labels.high == static_cast<double>(expected.num_classes->value);
+}
+
 }  // namespace
 
 ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expected) {
   const Words words = words_of(column.name);
   ColumnVerdict verdict{.is_numeric = is_numeric(column),
                         .is_label = names_the_label(column, words, expected)};
+  verdict.is_named_like_a_label = verdict.is_label || names_a_label(words);
   verdict.is_identifier = !verdict.is_label && !column.has_fractions && names_an_identifier(words);
   if (!verdict.is_numeric) {
     verdict.has_faults = verdict.is_label && column.texts > 0 && column.empty > 0;
@@ -157,7 +200,11 @@ ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expe
   // A single output is a regression, or a binary target that may be soft.
   if (verdict.is_label && expected.num_classes && expected.num_classes->value > 1) {
     verdict.classes = &expected;
+    verdict.counts_from_one = counts_from_one(column, expected);
   }
+  // Rows without a label are of no use, however many they are.
+  verdict.is_mostly_missing = !verdict.is_named_like_a_label &&
+                              column.nans + column.empty + column.markers > column.numbers;
   const std::int64_t others =
       column.infinite + column.nans + column.empty + column.markers + column.texts;
   verdict.has_faults = others + column.ambiguous > 0 || !verdict.sentinels.empty() ||
@@ -183,7 +230,13 @@ std::optional<CellFault> ColumnVerdict::fault_of(const Cell& cell) const {
 }
 
 bool ColumnVerdict::tolerates(CellFault fault) const {
-  return fault == CellFault::kAmbiguous || is_identifier;
+  return fault == CellFault::kAmbiguous || is_identifier ||
+         (fault == CellFault::kSentinel && are_sentinels_meant);
+}
+
+bool ColumnVerdict::is_of_whole_column(CellFault fault) const {
+  return (fault == CellFault::kMissing && is_mostly_missing) ||
+         (fault == CellFault::kNotAClass && counts_from_one);
 }
 
 }  // namespace whynan::rules

@@ -18,16 +18,22 @@ struct ColumnVerdict {
   bool is_numeric = false;
   bool is_identifier = false;  // It names things, so nothing computes with it.
   bool is_label = false;
-  bool has_faults = false;  // False if `fault_of` finds none.
+  bool is_named_like_a_label = false;  // Whatever the config says, or with none.
+  bool is_mostly_missing = false;
+  bool counts_from_one = false;  // Its labels are the classes, but for being 1 too high.
+  bool has_faults = false;       // False if `fault_of` finds none.
 
   Extent usual{};  // Without the sentinels and the absurd values.
   std::vector<double> sentinels{};
+  bool are_sentinels_meant = false;  // They are a cap, or the usual answer.
   double absurd_from = std::numeric_limits<double>::infinity();  // A magnitude.
   const Expectations* classes = nullptr;  // Set if its values must be class ids.
 
   std::optional<CellFault> fault_of(const Cell& cell) const;
   // Whether training gets by with the fault.
   bool tolerates(CellFault fault) const;
+  // Whether the rows are sound, and it is the column as a whole that must change.
+  bool is_of_whole_column(CellFault fault) const;
 };
 
 // `expected` must outlive the verdict.

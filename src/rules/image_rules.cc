@@ -5,7 +5,8 @@
 namespace whynan::rules {
 
 std::vector<RuleText> image_rule_texts() {
-  return {kConstantImage, kDamagedPixels, kMaskValueOutOfRange, kAmbiguousMask};
+  return {kConstantImage, kDamagedPixels, kMaskValueOutOfRange,
+          kAmbiguousMask, kMissingMask,   kWrongMaskSize};
 }
 
 }  // namespace whynan::rules

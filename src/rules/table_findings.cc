@@ -54,7 +54,7 @@ Finding word(const std::string& subject, const ColumnVerdict& verdict, const Fau
                        rest);
   };
   const Fix drop_or_fill{
-      verdict.is_label
+      verdict.is_named_like_a_label
           ? "Drop those rows: `--fix OUT` writes such a copy."
           : "Drop those rows with `--fix OUT`, or fill the cells by adding `--impute median`."};
   switch (cells.fault) {
@@ -104,6 +104,16 @@ Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict
   if (verdict.tolerates(cells.fault)) {
     finding.role = Role::kWarning;
     finding.confidence = Confidence::kPossible;
+  }
+  if (cells.fault == CellFault::kSentinel && verdict.are_sentinels_meant) {
+    finding.fixes = {
+        {"If it is a cap, or means \"never\", scale the column or give the code a flag of its own. "
+         "If it means \"missing\", pass it to pandas in `na_values`."}};
+  } else if (cells.fault == CellFault::kMissing && verdict.is_mostly_missing) {
+    finding.fixes = {{"Most of the column is missing: drop the column, and keep the rows."}};
+  } else if (cells.fault == CellFault::kNotAClass && verdict.counts_from_one) {
+    finding.message += ": its labels count from 1, not from 0";
+    finding.fixes = {{"Subtract 1 from every label."}};
   }
   if (verdict.is_identifier && cells.fault != CellFault::kAmbiguous) {
     finding.fixes = {{"It looks like an identifier: keep it out of the model's inputs."}};

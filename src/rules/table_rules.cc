@@ -13,6 +13,7 @@ To confirm it, load the table and print df.isna().sum().
 
 Drop those rows or fill the cells: --fix OUT does the first, and with --impute
 the second. If your code fills them itself, pass --ignore input/missing-cell.
+If most of a column is missing, drop the column: --fix keeps those rows.
 )"};
 
 constexpr RuleText kInfiniteCell{"input/infinite-cell", "a column of a table holds an infinity", R"(
@@ -41,7 +42,8 @@ constexpr RuleText kSentinelCell{"input/sentinel-cell",
 -9999, -999, 9.97e36 and the largest float often stand for "no reading". They
 pass every check for NaN, yet they swamp the column's mean and spread, and give
 gradients large enough to throw the weights off. Such a number is reported only
-when it lies far outside the rest of its column.
+when it lies far outside the rest of its column. A positive one that fills most
+of its column, or caps a long tail, may be meant, and is a warning.
 
 To confirm it, print the column's smallest and largest values beside its median.
 

@@ -205,11 +205,20 @@ std::vector<Skipped> resolve_paths(const fs::path& config, const Settings& setti
       skipped.push_back({io::shown(path.pattern), error.what(), true});
     }
   }
-  std::map<std::string_view, std::set<int>> lines_by_reason;
   for (DataPath& path : setup.paths) {
     if (!path.found.empty() || !path.labels.empty()) continue;
+    if (why_not_local(path.setting->value).empty()) resolver.judge_absence(path);
+  }
+  std::ranges::move(unfollowed_paths(settings, setup), std::back_inserter(skipped));
+  return skipped;
+}
+
+std::vector<Skipped> unfollowed_paths(const Settings& settings, const Setup& setup) {
+  std::vector<Skipped> skipped;
+  std::map<std::string_view, std::set<int>> lines_by_reason;
+  for (const DataPath& path : setup.paths) {
+    if (!path.found.empty() || !path.labels.empty()) continue;
     const std::string_view why = why_not_local(path.setting->value);
-    if (why.empty()) resolver.judge_absence(path);
     // `dataset: cifar10` is a name.
     const bool is_path =
         setup.trainer != Trainer::kUnknown || contains_any(path.setting->value, {"/", "\\", "."});
@@ -223,6 +232,31 @@ std::vector<Skipped> resolve_paths(const fs::path& config, const Settings& setti
                        std::string(why), false});
   }
   return skipped;
+}
+
+std::vector<fs::path> namesakes_of(const DataPath& path, const Setup& setup,
+                                   const std::vector<fs::path>& files) {
+  const fs::path written = written_path(path.setting->value);
+  std::string name = written.filename();
+  if (const std::size_t at = name.rfind('@'); at != std::string::npos) {
+    name = name.substr(0, at) + "-*-of-*";
+  }
+  std::map<fs::path, std::vector<fs::path>> by_folder;
+  for (const fs::path& file : files) {
+    if (fnmatch(name.c_str(), file.filename().c_str(), 0) != 0) continue;
+    by_folder[full_path(file).parent_path()].push_back(file);
+  }
+  // In `train/*.tfrecord`, only the folder tells the splits apart.
+  const bool is_shared = std::ranges::any_of(setup.paths, [&](const DataPath& other) {
+    const fs::path rival = written_path(other.setting->value);
+    return rival != written && rival.filename() == written.filename();
+  });
+  if (is_shared || name.starts_with("*") || by_folder.size() > 1) {
+    std::erase_if(by_folder, [&](const auto& entry) {
+      return entry.first.filename() != written.parent_path().filename();
+    });
+  }
+  return by_folder.size() == 1 ? by_folder.begin()->second : std::vector<fs::path>{};
 }
 
 fs::path written_path(std::string_view value) {

@@ -14,6 +14,12 @@ namespace whynan::scan {
 std::vector<Skipped> resolve_paths(const std::filesystem::path& config, const Settings& settings,
                                    Setup& setup);
 
+// The paths that lead nowhere through nobody's fault.
+std::vector<Skipped> unfollowed_paths(const Settings& settings, const Setup& setup);
+// Those of `files` that a path of another machine seems to mean. None if that is not clear.
+std::vector<std::filesystem::path> namesakes_of(const DataPath& path, const Setup& setup,
+                                                const std::vector<std::filesystem::path>& files);
+
 // A path as a config spells it, with `~` expanded and with forward slashes.
 std::filesystem::path written_path(std::string_view value);
 // Absolute, without dots or a slash at the end.

@@ -85,6 +85,38 @@ void raise_instance_limit(const Config& config, const std::vector<DataFile>& dat
   }
 }
 
+void count_background(const Setup& setup, const std::vector<DataFile>& data, Editor& editor) {
+  const auto count = setup.num_classes ? setup.num_classes->integer() : std::nullopt;
+  if (!count || *count < 1) return;
+  for (const DataFile& file : data) {
+    if (file.results->highest_class != *count) continue;
+    editor.replace(*setup.num_classes, std::to_string(*count + 1), "to count the background");
+  }
+}
+
+// The copy is in another folder, from which a relative path to the first weights leads nowhere.
+void anchor_checkpoints(const Input& input, const Settings& settings, Editor& editor) {
+  for (const Setting* setting :
+       settings.named({"fine_tune_checkpoint", "checkpoint", "init_checkpoint", "pretrained",
+                       "pretrained_weights", "pretrained_model_path", "pretrained_model_file",
+                       "pruned_model_path", "weights", "load_from", "resume", "resume_from",
+                       "resume_from_checkpoint", "model_name_or_path"})) {
+    const fs::path written = written_path(setting->value);
+    if (written.empty() || written.is_absolute()) continue;
+    // Under these keys, a folder may be where the run writes.
+    const bool may_be_folder = !is_one_of(setting->name, {"checkpoint", "weights"});
+    for (const fs::path& path : {input.path.parent_path() / written, written}) {
+      std::error_code ignored;
+      // TensorFlow names a checkpoint by what its files start with.
+      const bool is_there = fs::is_regular_file(path, ignored) ||
+                            fs::exists(path.native() + ".index", ignored) ||
+                            (may_be_folder && fs::is_directory(path, ignored));
+      if (is_there)
+        editor.replace(*setting, in_quotes(full_path(path)), "to be found from the copy");
+    }
+  }
+}
+
 // Whether the path, as it is written, leads from the config's copy in `folder` to `target`.
 bool still_leads_to(const fs::path& target, const fs::path& folder, const Setup& setup,
                     const DataPath& path) {
@@ -104,7 +136,7 @@ void redirect_paths(const Input& input, const Setup& setup, const Relocate& relo
   const auto copy = relocate(input.path);
   if (!copy) return;
   for (const DataPath& path : setup.paths) {
-    if (path.found.empty() && path.labels.empty()) continue;
+    if (path.is_adopted || (path.found.empty() && path.labels.empty())) continue;
     const fs::path target = full_path(relocate(path.pattern).value_or(path.pattern));
     if (still_leads_to(target, copy->parent_path(), setup, path)) continue;
     // Only Ultralytics is known to start from the config's folder.
@@ -138,11 +170,15 @@ void repair_config(const Input& input, const Config& config, const std::vector<D
   if (!config.setup) return repair_image_list(input, relocate, log, sink);
   const Setup& setup = *config.setup;
   Editor editor(*config.settings, log);
-  if (setup.is_mask_rcnn) raise_instance_limit(config, data, editor);
+  if (setup.is_mask_rcnn) {
+    raise_instance_limit(config, data, editor);
+    count_background(setup, data, editor);
+  }
   if (const auto needed = setup.classes_needed()) {
     editor.replace(*setup.num_classes, std::to_string(*needed), "to cover every named class");
   }
   redirect_paths(input, setup, relocate, editor);
+  anchor_checkpoints(input, *config.settings, editor);
   editor.write(sink);
 }
 

@@ -6,6 +6,7 @@
 #include "io/paths.h"
 #include "rules/config_rules.h"
 #include "scan/config_paths.h"
+#include "scan/images.h"
 
 namespace whynan::scan {
 namespace {
@@ -164,10 +165,34 @@ void adopt_label_map(Config& config, const Config& label_map, Results& results) 
   config.setup = setup;
 }
 
+std::vector<Reference> adopt_files(Config& config, const std::vector<fs::path>& files,
+                                   Results& results) {
+  if (!config.setup || config.setup->trainer == Trainer::kUltralytics) return {};
+  const auto setup = std::make_shared<Setup>(*config.setup);
+  std::vector<Reference> adopted;
+  for (DataPath& path : setup->paths) {
+    const Purpose purpose = purpose_of(path.role);
+    if (purpose == Purpose::kUnknown || !path.found.empty() || path.is_astray) continue;
+    path.found = namesakes_of(path, *setup, files);
+    path.is_adopted = !path.found.empty();
+    if (path.is_adopted) adopted.push_back({purpose, path.found});
+  }
+  if (adopted.empty()) return {};
+  for (const Skipped& old : unfollowed_paths(*config.settings, *config.setup)) {
+    std::erase_if(results.skipped, [&](const Skipped& one) { return one.what == old.what; });
+  }
+  std::ranges::move(unfollowed_paths(*config.settings, *setup),
+                    std::back_inserter(results.skipped));
+  config.setup = setup;
+  return adopted;
+}
+
 void check_against_data(const Input&, const Config& config, const std::vector<DataFile>& data,
                         Results& results) {
-  if (!config.setup || !config.setup->is_mask_rcnn) return;
+  if (!config.setup) return;
   const Setup& setup = *config.setup;
+  if (setup.trainer == Trainer::kUnknown) check_mask_pairs(data, results);
+  if (!setup.is_mask_rcnn) return;
   add_findings(rules::check_validation_ids(*config.settings, setup,
                                            ids_in(DataRole::kValidation, setup, data),
                                            ids_in(DataRole::kValidationTruth, setup, data)),

@@ -46,6 +46,11 @@ Config scan_config(const Input& input, Results& results);
 // For a label map that was given beside a config whose own path to it leads nowhere.
 void adopt_label_map(Config& config, const Config& label_map, Results& results);
 
+// For a config that was written for another machine: lets its paths that lead nowhere stand for
+// those of `files` whose names fit them. Returns these.
+std::vector<Reference> adopt_files(Config& config, const std::vector<std::filesystem::path>& files,
+                                   Results& results);
+
 // A data file that was scanned under a config.
 struct DataFile {
   const Input* input = nullptr;

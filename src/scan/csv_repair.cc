@@ -56,7 +56,8 @@ class TableRepair {
     std::map<std::size_t, repair::Imputer> imputers;
     for (const std::size_t column : suspects_) {
       // A label that is made up teaches something false, and so does a number that is misread.
-      if (columns_.verdict(column).is_label || columns_.summary(column).ambiguous > 0) continue;
+      if (columns_.verdict(column).is_named_like_a_label || columns_.summary(column).ambiguous > 0)
+        continue;
       imputers.try_emplace(column, how,
                            std::max(kValuesKept / suspects_.size(), kFewestValuesKept));
     }
@@ -80,7 +81,8 @@ class TableRepair {
     }
     for (const std::size_t column : suspects_) {
       if (fillings_.contains(column) && column < row.cells.size()) continue;
-      if (const auto fault = harm_in(table_.cell(row, column), column)) {
+      const auto fault = harm_in(table_.cell(row, column), column);
+      if (fault && !columns_.verdict(column).is_of_whole_column(*fault)) {
         return fmt::format("`{}` {}", table_.names()[column], rules::predicate_of(*fault));
       }
     }

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -88,6 +89,7 @@ class Discovery {
       const bool is_pair = label_maps.size() == 1 && configs.size() == 1 && configs[0] == &file;
       if (is_pair && file.config) adopt_label_map(*file.config, *label_maps[0], file.results);
     }
+    adopt_namesakes(configs);
     const auto complete = [&](Expectations& expected) {
       if (label_maps.size() == 1 && expected.label_map.empty()) {
         expected.label_map = label_maps.front()->expected.label_map;
@@ -125,6 +127,38 @@ class Discovery {
       best_length = folder.size();
     }
     return best;
+  }
+
+  // A file that several configs could mean goes only to the nearest.
+  void adopt_namesakes(const std::vector<const File*>& configs) {
+    std::vector<fs::path> loose;
+    for (const File& file : scan_.files) {
+      if (!file.config && !file.governor && by_identity_.contains(identity_of(file.input.path))) {
+        loose.push_back(file.input.path);
+      }
+    }
+    std::map<fs::path, std::set<const File*>> claims;
+    for (const File& file : scan_.files) {
+      if (!file.config) continue;
+      Config trial = *file.config;
+      Results ignored;
+      for (const Reference& reference : adopt_files(trial, loose, ignored)) {
+        for (const fs::path& path : reference.paths) claims[path].insert(&file);
+      }
+    }
+    std::map<const File*, std::vector<fs::path>> granted;
+    for (const auto& [path, claimants] : claims) {
+      const File* owner = nearest(configs, *by_identity_.at(identity_of(path)));
+      if (!owner && claimants.size() == 1) owner = *claimants.begin();
+      if (claimants.contains(owner)) granted[owner].push_back(path);
+    }
+    for (File& file : scan_.files) {
+      if (!file.config || !granted.contains(&file)) continue;
+      for (const Reference& reference : adopt_files(*file.config, granted[&file], file.results)) {
+        for (const fs::path& path : reference.paths)
+          add_file(path, false, reference.purpose, &file);
+      }
+    }
   }
 
   void skip(const std::string& what, const std::string& why) {

@@ -1,7 +1,11 @@
+#include "scan/images.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <set>
 
 #include "formats/class_mask.h"
 #include "formats/image.h"
@@ -105,7 +109,76 @@ void scan_image(const Input& input, Results& results) {
   check_sample(input, sample, results);
 }
 
+using Inputs = std::vector<const Input*>;
+
+// By stem, and with the name of the folder `levels` above if that is not 0. Null if two share a
+// key.
+std::map<std::string, const Input*> by_name(const Inputs& inputs, int levels) {
+  std::map<std::string, const Input*> named;
+  for (const Input* input : inputs) {
+    fs::path folder = input->path;
+    for (int level = 0; level < levels; ++level) folder = folder.parent_path();
+    const fs::path key = (levels > 0 ? folder.filename() : "") / input->path.stem();
+    const auto [entry, is_new] = named.try_emplace(key.string(), input);
+    if (!is_new) entry->second = nullptr;
+  }
+  return named;
+}
+
+// Those of the folders in which most images have a mask. Reports the others of these folders.
+Inputs images_with_masks(const Inputs& images, const Inputs& masks, Results& results) {
+  const auto stems = by_name(masks, 0);
+  const auto has_mask = [&](const Input* image) {
+    return stems.contains(image->path.stem().string());
+  };
+  std::map<fs::path, std::int64_t> surplus;
+  for (const Input* image : images) surplus[image->path.parent_path()] += has_mask(image) ? 1 : -1;
+  Inputs paired;
+  for (const Input* image : images) {
+    if (surplus[image->path.parent_path()] <= 0) continue;
+    if (has_mask(image)) {
+      paired.push_back(image);
+    } else {
+      results.findings.add(rules::image_without_mask(image->name));
+    }
+  }
+  return paired;
+}
+
+void compare_sizes(const Input& image, const Input& mask, Results& results) try {
+  const bool is_stated = image.purpose == Purpose::kImages && mask.purpose == Purpose::kMasks;
+  auto finding = rules::check_mask_size(formats::inspect_image_file(mask.path, false), mask.name,
+                                        formats::inspect_image_file(image.path, false), image.name,
+                                        is_stated ? Role::kCause : Role::kWarning);
+  if (finding) results.findings.add(std::move(*finding));
+} catch (const io::ReadError& error) {
+  results.skipped.push_back({"the size of " + mask.name, error.what(), true});
+}
+
 }  // namespace
+
+void check_mask_pairs(const std::vector<DataFile>& data, Results& results) {
+  Inputs images, masks;
+  for (const DataFile& file : data) {
+    const Input& input = *file.input;
+    if (file.format != "image" || is_other_map(input.path)) continue;
+    const bool is_png = claimed_format(input.path) == "png";
+    const Image claimed{.format = is_png ? ImageFormat::kPng : ImageFormat::kUnknown};
+    (may_be_mask(input, claimed) ? masks : images).push_back(&input);
+  }
+  if (masks.empty()) return;
+  images = images_with_masks(images, masks, results);
+  std::set<const Input*> compared;
+  // Splits may share stems, as in `masks/train/0.png` or `train/masks/0.png`.
+  for (const int levels : {0, 1, 2}) {
+    const auto named_masks = by_name(masks, levels);
+    for (const auto& [key, image] : by_name(images, levels)) {
+      const auto mask = named_masks.find(key);
+      if (!image || mask == named_masks.end() || !mask->second) continue;
+      if (compared.insert(image).second) compare_sizes(*image, *mask->second, results);
+    }
+  }
+}
 
 std::vector<Reader> image_readers() {
   return {{.format = "image", .recognises = is_image, .scan = scan_image}};

@@ -122,6 +122,21 @@ void check_class_mask(const Input& input, const Record& record, const Example& e
   }
 }
 
+bool is_for_training(const Input& input) {
+  if (input.purpose != Purpose::kUnknown) return input.purpose == Purpose::kTraining;
+  return io::lower_case(input.path.filename().string()).find("train") != std::string::npos;
+}
+
+void check_instance_masks(const Input& input, const Record& record, const Example& example,
+                          const Sample& sample, Results& results) {
+  const auto& setting = input.expected->instance_masks;
+  if (!setting || sample.boxes.empty()) return;
+  const Feature* masks = example.find("image/object/mask");
+  if ((masks && !(masks->bytes.empty() && masks->floats.empty())) || !is_for_training(input))
+    return;
+  add(rules::record_without_masks(*setting, place_of(input, record)), results);
+}
+
 void check_example(const Input& input, const Record& record, const Example& example,
                    formats::SampleReader& samples, Results& results) {
   for_each_numeric(example, [&](const Feature& feature) {
@@ -134,6 +149,7 @@ void check_example(const Input& input, const Record& record, const Example& exam
   if (!sample) return;
   sample->record = record.index;
   if (sample->image) add(rules::check_pixels(*sample->image, place_of(input, record)), results);
+  check_instance_masks(input, record, example, *sample, results);
   check_sample(input, *sample, results);
 }
 

@@ -28,6 +28,7 @@ struct Results {
   // Kept by `check_sample`.
   std::set<std::string> sample_ids;  // Only for `Purpose::kValidation`.
   std::int64_t most_instances = 0;
+  std::int64_t highest_class = -1;
   std::vector<std::filesystem::path> images_found;
   Tally missing_images;  // They count only if other images of the dataset are there.
   Tally dropped;         // What a framework drops silently is a cause only if there is much of it.

@@ -121,7 +121,8 @@ the length of `names`.
 
 For the Object Detection API, `num_classes` is the highest id. For TAO's Mask
 R-CNN it is one more, for the background. For Ultralytics, `nc` is the number of
-names. With these two lists, `--fix` raises a number that is too low.
+names. `--fix` raises a number that is too low for either list, or that leaves
+out TAO's background.
 )"};
 
 const RuleText kInvalidLabelMap{"config/invalid-label-map",

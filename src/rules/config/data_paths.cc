@@ -67,14 +67,17 @@ void check_overlap(Review& review, const DataPath& train, const DataPath& valida
   const bool is_held_out =
       !contains_any(name, {"train"}) && review.setup.trainer != Trainer::kUltralytics &&
       (contains_any(name, {"val", "test", "dev"}) || shared.size() < training.size());
-  review.report(
-      kSplitsOverlap, is_held_out ? Role::kCause : Role::kWarning,
-      fmt::format("the training data in {} includes {} validation data: {}{}",
-                  with_value(*train.setting),
-                  shared.size() == validation.found.size() ? "all the" : "some of the", name,
-                  shared.size() > 1 ? fmt::format(" and {} more", shared.size() - 1) : ""),
-      is_held_out ? fix : "Evaluate on data that training does not see.",
-      {train.setting, validation.setting});
+  const std::string message =
+      train.found == validation.found
+          ? fmt::format("{} and {} name the same data", with_value(*train.setting),
+                        with_value(*validation.setting))
+          : fmt::format("the training data in {} includes {} validation data (`{}`{})",
+                        with_value(*train.setting),
+                        shared.size() == validation.found.size() ? "all the" : "some of the", name,
+                        shared.size() > 1 ? fmt::format(" and {} more", shared.size() - 1) : "");
+  review.report(kSplitsOverlap, is_held_out ? Role::kCause : Role::kWarning, message,
+                is_held_out ? fix : "Evaluate on data that training does not see.",
+                {train.setting, validation.setting});
 }
 
 std::string without_leading_zeros(const std::string& id) {

@@ -139,11 +139,14 @@ void check_rate_for_batch(Review& review) {
   }
   if (contains_any(setup.optimizer, {"adam", "lion"})) {
     if (rate < 0.05) return;
-    review.report(kRateTooHigh, Role::kWarning,
+    const bool is_hopeless = rate >= 10;
+    review.report(kRateTooHigh, is_hopeless ? Role::kCause : Role::kWarning,
                   fmt::format("{} is far too high for an optimizer that moves each weight by about "
                               "that much a step",
                               with_value(*setup.rate)),
-                  "Start from 1e-3, or from 1e-5 to 1e-4 when fine-tuning.", {setup.rate});
+                  fmt::format("{}Start from 1e-3, or from 1e-5 to 1e-4 when fine-tuning.",
+                              is_hopeless ? "Look for a lost minus sign in the exponent. " : ""),
+                  {setup.rate});
     return;
   }
   // Published detectors take 0.0003 to 0.004 a sample; classifiers bear more.
@@ -219,7 +222,8 @@ const RuleText kRateTooHigh{"divergence/rate-too-high",
 A config that was written for a batch of 128 is often run with a batch of 4 and
 the same rate. Each step is then as long as before and much noisier, and the
 loss climbs to NaN soon after the warm-up. For Adam, any rate from 0.05 upwards
-is suspect. This is only a warning, as some models bear such rates.
+is suspect. This is a warning, as some models bear such rates, but a cause for
+Adam from 10 upwards: 3e4 is 3e-4 that has lost its minus sign.
 
 To confirm it, train for a few hundred steps with a tenth of the rate.
 

@@ -18,6 +18,11 @@ std::optional<ClassRange> classes_for(const ArrayInfo& info, const ArrayContext&
       .highest = std::max<std::int64_t>(expected.first_class + expected.num_classes->value - 1, 1),
       .ignored = {kTorchIgnoreIndex}};
   if (expected.ignore_index) classes.ignored.push_back(expected.ignore_index->value);
+  if (expected.reduces_zero_label && context.is_mask()) {
+    constexpr std::int64_t kStaysIgnored = 255;
+    ++classes.highest;
+    classes.ignored.push_back(kStaysIgnored);
+  }
   return classes;
 }
 

@@ -34,7 +34,7 @@ std::string fix_for(const ClassMask& mask, const std::vector<std::int64_t>& stra
     return "If 255 marks pixels to leave out, set `ignore_index` to 255. If it is the foreground, "
            "store it as 1.";
   }
-  if (strays.back() == end) {
+  if (strays.back() == classes.value) {
     return fmt::format(
         "If the background was not counted, set `{}` to {}. If the ids start at 1, "
         "subtract 1 from them.",
@@ -50,11 +50,12 @@ std::optional<Finding> judge(const ClassMask& mask, const Expectations& expected
     return ambiguity("a mask is in colour, so its values were not checked against the classes",
                      "Make sure that the loader maps each colour to a class id.");
   }
-  const std::int64_t end = expected.first_class + classes.value;
+  const std::int64_t end = (expected.reduces_zero_label ? 1 : expected.first_class) + classes.value;
   std::vector<std::int64_t> strays;
   std::int64_t pixels = 0;
   for (const auto& [value, count] : mask.pixels) {
     if (value < end || (expected.ignore_index && value == expected.ignore_index->value)) continue;
+    if (value == kWhite && expected.reduces_zero_label) continue;  // It stays ignored.
     strays.push_back(value);
     pixels += count;
   }
@@ -75,8 +76,9 @@ std::optional<Finding> judge(const ClassMask& mask, const Expectations& expected
           : fmt::format("{} values from {} to {}", strays.size(), strays.front(), strays.back());
   return Finding{
       .rule = std::string(kMaskValueOutOfRange.id),
-      .message = fmt::format("a mask holds {}, but `{}` is {}, so the last class id is {}", values,
-                             classes.key, classes.value, end - 1),
+      .message = fmt::format("a mask holds {}, but `{}` is {}, so the last class id is {}{}",
+                             values, classes.key, classes.value, end - 1,
+                             expected.reduces_zero_label ? " before the loader subtracts 1" : ""),
       .where = {{.note = fmt::format("{} in {} of its pixels", values, pixels)}},
       .facts = {{"num_classes", classes.value}, {"largest", strays.back()}, {"pixels", pixels}},
       .fixes = {{fix_for(mask, strays, classes, end)}}};
@@ -95,6 +97,41 @@ std::optional<Finding> check_mask_values(const ClassMask& mask, const Expectatio
   finding->where.front().note = note;
   if (classes.source.line > 0) relate(*finding, place_at(classes.source, "the number of classes"));
   return finding;
+}
+
+Finding record_without_masks(const Stated& setting, Place place) {
+  return {.rule = std::string(kMissingMask.id),
+          .confidence = Confidence::kProven,
+          .message =
+              fmt::format("a training record has boxes but no masks, and `{}` is on", setting.key),
+          .where = {std::move(place), place_at(setting.source, "asks for masks")},
+          .fixes = {{fmt::format("Write the records again with their masks, or switch `{}` off.",
+                                 setting.key)}}};
+}
+
+Finding image_without_mask(const std::string& image) {
+  return {.rule = std::string(kMissingMask.id),
+          .role = Role::kWarning,
+          .message = "an image has no mask of its name, though most in its folder have one",
+          .where = {{.file = image}},
+          .fixes = {{"Add the mask, or remove the image."}}};
+}
+
+std::optional<Finding> check_mask_size(const Image& mask, const std::string& mask_file,
+                                       const Image& image, const std::string& image_file,
+                                       Role role) {
+  if (mask.width == 0 || image.width == 0) return {};
+  if (mask.width == image.width && mask.height == image.height) return {};
+  // Some loaders apply an EXIF turn.
+  if (image.is_turned() && mask.width == image.height && mask.height == image.width) return {};
+  const std::string message = fmt::format("a mask is {}x{}, but its image is {}x{}", mask.width,
+                                          mask.height, image.width, image.height);
+  return Finding{
+      .rule = std::string(kWrongMaskSize.id),
+      .role = role,
+      .message = message,
+      .where = {{.file = mask_file, .note = message}, {.file = image_file, .note = "its image"}},
+      .fixes = {{"Export the mask again at the size of its image."}}};
 }
 
 bool looks_like_photograph(const ClassMask& mask) {
@@ -120,6 +157,29 @@ palette image that gives the indices, which are what counts.
 
 Make the masks again as PNG with nearest-neighbour resizing, or correct
 num_classes or ignore_index. `--fix` cannot know the right class of a pixel.
+)"};
+
+const RuleText kMissingMask{"label/missing-mask", "training needs a mask that is not there", R"(
+With include_mask or load_instance_masks on, each box of a training record needs
+a mask: without one the input pipeline stops, or the mask loss has no target.
+In folders of images and masks, a loader that pairs them by name stops at an
+image without a mask, and one that pairs them by order gives every later image
+the wrong one. As a list may leave that image out, this is a warning.
+
+To confirm it, look for `image/object/mask` in the record, or list both folders.
+
+Write the records with their masks, or add the mask, or remove the image.
+)"};
+
+const RuleText kWrongMaskSize{"label/wrong-mask-size", "a mask is not the size of its image", R"(
+The loss compares the two pixel by pixel, so it stops, or after a crop learns
+from labels that lie in the wrong place. Images and masks are paired by name. If
+the config does not name both folders, the pairing is a guess and this is a
+warning.
+
+To confirm it, print PIL.Image.open(path).size for both files.
+
+Export the mask again, or resize it with nearest-neighbour sampling.
 )"};
 
 const RuleText kAmbiguousMask{"label/ambiguous-mask",

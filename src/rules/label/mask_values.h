@@ -1,9 +1,11 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "evidence/class_mask.h"
 #include "evidence/expectations.h"
+#include "evidence/image.h"
 #include "finding/finding.h"
 #include "rules/rule_text.h"
 
@@ -11,10 +13,18 @@ namespace whynan::rules {
 
 extern const RuleText kMaskValueOutOfRange;
 extern const RuleText kAmbiguousMask;
+extern const RuleText kMissingMask;
+extern const RuleText kWrongMaskSize;
 
 // Finds nothing without `num_classes`.
 std::optional<Finding> check_mask_values(const ClassMask& mask, const Expectations& expected,
                                          const Place& place);
+
+Finding record_without_masks(const Stated& setting, Place place);
+Finding image_without_mask(const std::string& image);
+std::optional<Finding> check_mask_size(const Image& mask, const std::string& mask_file,
+                                       const Image& image, const std::string& image_file,
+                                       Role role);
 
 // For a file that only the name of its folder makes a mask.
 bool looks_like_photograph(const ClassMask& mask);

@@ -141,6 +141,15 @@ TEST_F(Arrays, AConstantImageIsAWarningAndAnEmptyMaskIsNot) {
   EXPECT_THAT(rules_for("10, 8, 8", images, "masks.npy"), IsEmpty());
 }
 
+TEST_F(Arrays, AReducedZeroLabelShiftsTheIdsOfMasks) {
+  write_file("train.yaml", "num_classes: 3\nreduce_zero_label: true\nlearning_rate: 0.01\n");
+  write_file("mask.npy", npy("2, 2", raw<std::int32_t>({0, 1, 3, 255}), "'<i4'"));
+  EXPECT_THAT(rules_in(check_paths({"train.yaml", "mask.npy"})), IsEmpty());
+  write_file("mask.npy", npy("2, 2", raw<std::int32_t>({0, 1, 4, 255}), "'<i4'"));
+  EXPECT_THAT(rules_in(check_paths({"train.yaml", "mask.npy"})),
+              ElementsAre("cause label/element-out-of-range"));
+}
+
 TEST_F(Arrays, LabelsAreHeldAgainstTheConfig) {
   write_file("train.yaml",
              "num_classes: 3\nignore_index: 255\nlearning_rate: 0.01\nbatch_size: 4\n");

@@ -132,6 +132,7 @@ TEST_F(Configs, AHighRateIsJudgedByOptimizerAndBatch) {
   EXPECT_EQ(rules_for(cosine("learning_rate_base: .8", "batch_size: 4")),
             "warning divergence/rate-too-high");
   EXPECT_EQ(rules_for_yaml("optimizer: AdamW\nlr: 0.1"), "warning divergence/rate-too-high");
+  EXPECT_EQ(rules_for_yaml("optimizer: adam\nlr: 3e4"), "cause divergence/rate-too-high");
   EXPECT_EQ(rules_for_yaml("optimizer: sgd\nlr: 0.1\nbatch_size: 8"), "");
 }
 
@@ -254,6 +255,38 @@ TEST_F(Configs, TheRepairRaisesOrInsertsTheInstanceLimit) {
   EXPECT_EQ(repaired("max_num_instances: 50 }", 51), "max_num_instances: 51 }");
   EXPECT_EQ(repaired("\r\n\ta: 1 }", 262), "\r\n\tmax_num_instances: 262\r\n\ta: 1 }");
   EXPECT_EQ(repaired("a: 1 }", 200), "a: 1 }");
+}
+
+TEST_F(Configs, TheRepairCountsTheBackgroundForTao) {
+  const scan::Config config =
+      scanned("spec.txt", "maskrcnn_config {} data_config { num_classes: 2 }");
+  for (const auto& [highest, count] : {std::pair(1, "2"), std::pair(2, "3"), std::pair(99, "2")}) {
+    const scan::Results data{.highest_class = highest};
+    StringSink sink;
+    scan::repair_config(
+        input, config, {{&input, &data}}, [](const auto&) { return std::nullopt; },
+        [](const auto&) {}, sink);
+    EXPECT_THAT(sink.text, HasSubstr(std::string("num_classes: ") + count));
+  }
+}
+
+TEST_F(Configs, TheRepairKeepsTheCheckpointInReach) {
+  write_file("pre/model.ckpt.index", "");
+  write_file("a.config", pipeline("ssd {}", "fine_tune_checkpoint: 'pre/model.ckpt'"));
+  fix_paths({"a.config"}, "b.config");
+  EXPECT_THAT(read_file("b.config"),
+              HasSubstr(std::filesystem::absolute("pre/model.ckpt").string()));
+}
+
+TEST_F(Configs, PathsOfAnotherMachineStandForFilesOfTheirNames) {
+  scan::Config config = scanned("a.config", reading("/far/train@2", "/far/val/*.record"));
+  const auto adopted = scan::adopt_files(
+      config, {"d/train-00000-of-00002", "val/a.record", "other/b.record"}, results);
+  ASSERT_EQ(adopted.size(), 2);
+  EXPECT_EQ(adopted[0].purpose, scan::Purpose::kTraining);
+  EXPECT_EQ(adopted[1].purpose, scan::Purpose::kValidation);
+  EXPECT_THAT(adopted[1].paths, ElementsAre("val/a.record"));
+  EXPECT_THAT(results.skipped, IsEmpty());
 }
 
 TEST_F(Configs, TheRepairRewritesOnlyPathsThatWouldLeadToTheOriginals) {

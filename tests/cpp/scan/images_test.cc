@@ -10,6 +10,7 @@ namespace {
 
 using namespace std::string_literals;
 using formats::inspect_image;
+using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
@@ -123,6 +124,34 @@ TEST(Masks, WhiteDependsOnTheConfig) {
   EXPECT_THAT(rules_in(check_mask("num_classes: 2\n", outlined)), is_warning);
   EXPECT_THAT(rules_in(check_mask("num_classes: 2\nignore_index: -100\n", outlined)), is_cause);
   EXPECT_THAT(rules_in(check_mask("", outlined)), IsEmpty());
+}
+
+TEST(Masks, AReducedZeroLabelShiftsTheIds) {
+  for (const std::string key : {"reduce_zero_label", "do_reduce_labels"}) {
+    const std::string settings = "num_classes: 3\n" + key + ": true\n";
+    EXPECT_THAT(rules_in(check_mask(settings, png_picture({0, 3, 255}))), IsEmpty());
+    EXPECT_THAT(rules_in(check_mask(settings, png_picture({0, 4}))),
+                ElementsAre("cause label/mask-value-out-of-range"));
+  }
+}
+
+TEST(Masks, ArePairedWithTheirImages) {
+  const Scratch scratch;
+  write_file("config.yaml", "lr: 0.001\nimage_dir: images\nmask_dir: masks\n");
+  for (const std::string name : {"train/a", "train/b", "val/a"}) {
+    write_file("images/" + name + ".jpg", jpeg_picture());
+    write_file("masks/" + name + ".png", png_picture({0, 1}));
+  }
+  write_file("images/test/z.jpg", jpeg_picture());
+  EXPECT_THAT(rules_in(check_paths({"config.yaml"})), IsEmpty());
+  write_file("images/train/c.jpg", jpeg_picture());
+  EXPECT_THAT(rules_in(check_paths({"config.yaml"})), ElementsAre("warning label/missing-mask"));
+  std::filesystem::remove("images/train/c.jpg");
+  std::filesystem::remove("images/val/a.jpg");
+  write_file("images/val/a.gif", small_images().front().second);
+  const ReportData report = check_paths({"config.yaml"});
+  ASSERT_THAT(rules_in(report), Contains("cause label/wrong-mask-size"));
+  EXPECT_EQ(report.findings[0].where[0].file, "masks/val/a.png");
 }
 
 }  // namespace

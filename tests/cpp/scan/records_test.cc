@@ -101,6 +101,25 @@ TEST_F(Records, TheChecksumIsTensorFlows) {
   EXPECT_THAT(framed("123456789"), ::testing::EndsWith("\xe5\xb0\x8a\xc7"));
 }
 
+TEST_F(Records, TrainingNeedsTheMasksThatTheConfigAsksFor) {
+  const std::string mask = png_picture({0, 1});
+  const auto rules_with = [](const std::string& config, const std::string& training) {
+    write_file("a.config", config);
+    write_file("train.record", training);
+    write_file("val.record", detection());
+    return rules_in(check_paths({"a.config", "train.record", "val.record"}));
+  };
+  for (const char* config : {"train_input_reader { load_instance_masks: true }",
+                             "checkpoint: 'a' maskrcnn_config { include_mask: True }"}) {
+    const auto is_missing = Contains("cause label/missing-mask");
+    EXPECT_THAT(rules_with(config, detection()), is_missing);
+    EXPECT_THAT(rules_with(config, detection({texts("image/object/mask", {mask, mask})})),
+                ::testing::Not(is_missing));
+  }
+  EXPECT_THAT(rules_with("train_input_reader { load_instance_masks: false }", detection()),
+              IsEmpty());
+}
+
 TEST_F(Records, AreToldByContentOrElseByName) {
   write_file("by-content.bin", row(NAN));
   EXPECT_THAT(rules_in(check_paths({"by-content.bin"})),

@@ -215,6 +215,39 @@ TEST_F(Tables, KeepsTheUnitOfAColumn) {
   EXPECT_THAT(read_file("out.csv"), HasSubstr("\n$501,15%\n"));
 }
 
+TEST_F(Tables, APositiveCodeThatMayBeMeantIsAWarning) {
+  const auto rules_with = [](const std::string& most, const std::string& few) {
+    std::map<int, std::string> cells{{0, few}, {1, few}, {2, most == "0" ? "14000" : "3"}};
+    for (int i = 10; i < 60; ++i) cells[i] = most;
+    return rules_in(check(table_with(cells)));
+  };
+  EXPECT_THAT(rules_with("999", "5"), ElementsAre("warning input/sentinel-cell"));
+  EXPECT_THAT(rules_with("0", "99999"), ElementsAre("warning input/sentinel-cell"));
+  EXPECT_THAT(rules_with("-9999", "5"), ElementsAre("cause input/sentinel-cell"));
+  EXPECT_THAT(rules_with("999", "-9999"), ElementsAre("cause input/sentinel-cell"));
+}
+
+TEST_F(Tables, KeepsTheRowsWhenTheColumnIsAtFault) {
+  const std::string table = "n,z,label\n1,,1\n2,,2\n3,0.5,3\n4,,3\n";
+  write_file("data/t.csv", table);
+  write_file("data/c.yaml", "num_classes: 3\nlr: 0.001\n");
+  Strings fixes;
+  for (const Finding& finding : check_paths({"data"}).findings)
+    fixes.push_back(finding.fixes.at(0).text);
+  EXPECT_THAT(fixes, ::testing::UnorderedElementsAre(HasSubstr("drop the column"),
+                                                     HasSubstr("Subtract 1")));
+  fix_paths({"data"}, "out");
+  EXPECT_EQ(read_file("out/t.csv"), table);
+}
+
+TEST_F(Tables, NeverMakesUpALabel) {
+  for (const std::string name : {"label", "Target", "class", "y"}) {
+    write_file("t.csv", table_with({{7, ""}}, name));
+    EXPECT_THAT(fix_paths({"t.csv"}, name + ".csv", Imputation::kMedian),
+                HasSubstr("dropped the row"));
+  }
+}
+
 TEST(ColumnScan, HoldsLabelsToTheConfig) {
   const Expectations expected{.num_classes = Stated{3, "num_classes"}, .label_column = "kind"};
   const scan::Input input{.name = "t", .expected = &expected};
