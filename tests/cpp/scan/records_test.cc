@@ -110,7 +110,7 @@ TEST_F(Records, TrainingNeedsTheMasksThatTheConfigAsksFor) {
     return rules_in(check_paths({"a.config", "train.record", "val.record"}));
   };
   for (const char* config : {"train_input_reader { load_instance_masks: true }",
-                             "checkpoint: 'a' maskrcnn_config { include_mask: True }"}) {
+                             "checkpoint: 'a'\nmaskrcnn_config { include_mask: True }"}) {
     const auto is_missing = Contains("cause label/missing-mask");
     EXPECT_THAT(rules_with(config, detection()), is_missing);
     EXPECT_THAT(rules_with(config, detection({texts("image/object/mask", {mask, mask})})),

@@ -217,7 +217,7 @@ TEST_F(Tables, KeepsTheUnitOfAColumn) {
 
 TEST_F(Tables, APositiveCodeThatMayBeMeantIsAWarning) {
   const auto rules_with = [](const std::string& most, const std::string& few) {
-    std::map<int, std::string> cells{{0, few}, {1, few}, {2, most == "0" ? "14000" : "3"}};
+    std::map<int, std::string> cells{{0, few}, {1, few}, {2, most == "0" ? "9000" : "3"}};
     for (int i = 10; i < 60; ++i) cells[i] = most;
     return rules_in(check(table_with(cells)));
   };
