@@ -18,7 +18,7 @@ demo: build
 
 test: test-cpp lint test-python tidy
 
-test-full: test
+test-full: test-cpp lint test-python
 	@scripts/install-venv.sh dev full
 	$(BIN)/python scripts/tidy.py --all --analyse --jobs $(JOBS)
 	cmake --preset sanitize
