@@ -82,7 +82,7 @@ class Gate {
     const nb::object site = current_site_();
     Tape& tape = nb::cast<Tape&>(tape_);
     const bool may_write =
-        kwargs.size() > 0 && (kwargs.contains("out") || kwargs.contains("inplace"));
+        nb::len(kwargs) > 0 && (kwargs.contains("out") || kwargs.contains("inplace"));
     if (route == Route::kObserve || may_write || tape.is_full || site.is_none()) {
       return caller.attr("interceptor")
           .attr("observe")(kind, function, function, args, kwargs, site);
@@ -100,7 +100,7 @@ class Gate {
       }
       throw;
     }
-    if (args.size() > 0 && result.is(args[0])) return result;
+    if (nb::len(args) > 0 && result.is(args[0])) return result;
     try {
       tape.add(tape.begin(kind, function, args, kwargs, site), result);
     } catch (const nb::python_error& fault) {

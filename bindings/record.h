@@ -9,7 +9,7 @@ namespace whynan::bindings {
 namespace nb = nanobind;
 
 // For a field that is a `std::optional`.
-inline const auto kAcceptsNone = nb::for_setter(nb::arg("value").none());
+inline auto accepts_none() { return nb::for_setter(nb::arg("value").none()); }
 
 // Binds a plain struct, whose Python constructor takes its fields as keywords.
 template <class Record>

@@ -127,7 +127,7 @@ nb::object Tape::add(nb::handle object, nb::handle result) {
     is_float = is_float || is_differentiable || is_true(tensor.attr(is_floating_point_)()) ||
                is_true(tensor.attr(is_complex_)());
   }
-  if (entry.outputs.size() > 0 && !is_float) entry.model_call = 0;
+  if (nb::len(entry.outputs) > 0 && !is_float) entry.model_call = 0;
   segment.entries.append(object);
   segment.size += std::max<std::size_t>(entry.outputs.size(), 1);
   const std::size_t allowance = has_graph ? kGraphAllowance : 1;

@@ -85,10 +85,10 @@ class Tape {
   void cut();
   nb::object begin(nb::handle kind, nb::handle function, nb::handle args, nb::handle kwargs,
                    nb::handle site);
-  // Returns the tensors in `result`.
-  nb::object add(nb::handle entry, nb::handle result);
+  // `object` is an `Entry`. Returns the tensors in `result`.
+  nb::object add(nb::handle object, nb::handle result);
 
-  nb::object freeze(nb::handle entry, nb::handle argument);
+  nb::object freeze(nb::handle object, nb::handle argument);
   nb::object freeze_tensor(nb::handle tensor);
   void note_gradient(nb::handle gradient);
   void note_outside(nb::handle array);

@@ -44,7 +44,8 @@ std::optional<Outlier> outlier_in(const Value& value, ValueId id) {
   const double usual = peaks[(peaks.size() - 1) / 2];
   const double threshold = usual * (outlier.is_sentinel ? kSentinelRatio : kOutlierRatio);
   const bool stands_out = value.peak() > threshold;
-  if (!stands_out && !is_absurd && !(outlier.is_sentinel && outlier.element < 0)) return {};
+  const bool is_sure_code = outlier.is_sentinel && outlier.element < 0;
+  if (!stands_out && !is_absurd && !is_sure_code) return {};
   if (stands_out) outlier.usual_peak = usual;
   for (std::size_t row = 0; row < value.row_peaks.size(); ++row) {
     if (value.row_peaks[row] > (stands_out ? threshold : value.peak() / 2)) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "blame/ancestry.h"
+#include "finding/order.h"
 #include "numeric/dtype.h"
 
 namespace whynan::blame {
@@ -142,7 +143,7 @@ std::vector<Origin> origins_of(const Trace& trace, const std::vector<ValueId>& h
   }
   std::vector<Origin> origins = search.take_origins();
   // Masks go last, and among them those that never became NaN.
-  std::ranges::stable_sort(origins, {}, [](const Origin& origin) {
+  sort_keeping_ties(origins, [](const Origin& origin) {
     if (!origin.is_mask) return 0;
     return origin.turn ? 1 : 2;
   });

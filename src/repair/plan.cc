@@ -21,10 +21,11 @@ std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& samp
   std::vector<Defect> defects = rules::defects_of(sample, *input.expected);
   std::erase_if(defects, [&](const Defect& defect) {
     const bool is_excused = !dataset.has_images && defect.rule->id == scan::kMissingImageRule;
-    const bool is_convention =
-        defect.box && dataset.pervasive.contains(defect.rule->id) &&
-        (defect.is_cause || defect.remedy == Remedy::kDropBox) &&
-        !(defect.rule->id == "label/wrong-units" && defect.remedy == Remedy::kMoveBox);
+    const bool is_convertible =
+        defect.rule->id == "label/wrong-units" && defect.remedy == Remedy::kMoveBox;
+    const bool is_convention = defect.box && dataset.pervasive.contains(defect.rule->id) &&
+                               (defect.is_cause || defect.remedy == Remedy::kDropBox) &&
+                               !is_convertible;
     return defect.remedy == Remedy::kNone || is_excused || is_convention;
   });
   return defects;

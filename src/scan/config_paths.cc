@@ -226,6 +226,7 @@ std::vector<Skipped> unfollowed_paths(const Settings& settings, const Setup& set
     lines_by_reason[why.empty() ? "it was not found on this machine" : why].insert(
         settings.line_at(path.setting->start));
   }
+  skipped.reserve(skipped.size() + lines_by_reason.size());
   for (const auto& [why, lines] : lines_by_reason) {
     skipped.push_back({fmt::format("the data that {} names on line{} {}", settings.file(),
                                    lines.size() > 1 ? "s" : "", fmt::join(lines, ", ")),

@@ -101,8 +101,8 @@ void check_classes(const Sample& sample, const Expectations& expected,
   for (std::size_t index = 0; index < sample.boxes.size(); ++index) {
     const Box& box = sample.boxes[index];
     const bool name_decides = !box.class_name.empty() && !is_tao && sample.layout != Layout::kYolo;
-    if (name_decides && !expected.label_map.empty() &&
-        !(box.class_id && sample.layout == Layout::kBoxList)) {
+    const bool is_a_number = box.class_id && sample.layout == Layout::kBoxList;
+    if (name_decides && !expected.label_map.empty() && !is_a_number) {
       check_name(box.class_name, expected, {.box = index}, defects);
     } else if (!name_decides && box.class_id) {
       check_id(*box.class_id, sample, expected, {.box = index}, defects);

@@ -126,7 +126,8 @@ TEST(Staging, NeverOverwritesAndLeavesNothing) {
 TEST(Tally, GivesTheSameInAnyOrderAndSplit) {
   std::vector<int> records(200);
   for (int i = 0; i < 200; ++i) records[i] = i;
-  std::mt19937 random(1);
+  std::seed_seq seed{1};
+  std::mt19937 random(seed);
   std::string first;
   for (int round = 0; round < 8; ++round) {
     std::ranges::shuffle(records, random);
