@@ -22,7 +22,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-template <class Format, class Bits = typename Format::Bits>
+template <class Format, class Bits = Format::Bits>
 Bits largest_magnitude(Run run) {
   const auto* data = static_cast<const Bits*>(run.data);
   const hn::ScalableTag<Bits> d;

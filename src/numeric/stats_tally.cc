@@ -38,7 +38,7 @@ struct Extremes {
 };
 
 // With `kSkipBad` false, a NaN or an infinity shows in `min` or `max`.
-template <class Format, bool kSkipBad, class Bits = typename Format::Bits>
+template <class Format, bool kSkipBad, class Bits = Format::Bits>
 Extremes<Bits> find_extremes(const Bits* data, std::size_t count) {
   const hn::ScalableTag<Bits> d;
   const auto mask = hn::Set(d, Format::kMagnitudeMask);
@@ -70,7 +70,7 @@ Extremes<Bits> find_extremes(const Bits* data, std::size_t count) {
 }
 
 // Counts the NaNs and infinities, and copies the block to `clean` with zeros in their place.
-template <class Format, class Bits = typename Format::Bits>
+template <class Format, class Bits = Format::Bits>
 void sift_bad(const Bits* data, std::size_t count, Bits* clean, StatsTally& tally) {
   const hn::ScalableTag<Bits> d;
   const auto infinity = hn::Set(d, Format::kInfinity);
@@ -92,7 +92,7 @@ void sift_bad(const Bits* data, std::size_t count, Bits* clean, StatsTally& tall
 }
 
 // `count` if there is none.
-template <class Format, class Bits = typename Format::Bits>
+template <class Format, class Bits = Format::Bits>
 std::size_t find_bad(const Bits* data, std::size_t count) {
   const hn::ScalableTag<Bits> d;
   const auto infinity = hn::Set(d, Format::kInfinity);
@@ -121,7 +121,7 @@ HWY_INLINE hn::Vec<D> load_as_doubles(D d, const typename Format::Bits* data) {
 }
 
 // This loop reads only the L1 cache, so it has the idle memory bus fetch the `next` block.
-template <class Format, bool kScaleDown, class Bits = typename Format::Bits>
+template <class Format, bool kScaleDown, class Bits = Format::Bits>
 double sum_of(const Bits* data, std::size_t count, const Bits* next) {
   const hn::ScalableTag<double> d;
   const std::size_t lanes = hn::Lanes(d);
@@ -143,13 +143,13 @@ double sum_of(const Bits* data, std::size_t count, const Bits* next) {
   return hn::GetLane(hn::SumOfLanes(d, hn::Add(sum0, sum1)));
 }
 
-template <class Format, class Bits = typename Format::Bits>
+template <class Format, class Bits = Format::Bits>
 double decode_signed(Bits key) {
   return key < 0 ? -Format::decode(static_cast<Bits>(-key)) : Format::decode(key);
 }
 
 // `count` is a whole number of vectors, of which the last `padding` lanes are NaN filler.
-template <class Format, class Bits = typename Format::Bits>
+template <class Format, class Bits = Format::Bits>
 void tally_float_block(const Bits* data, std::size_t count, std::size_t padding, const Bits* next,
                        StatsTally& tally) {
   HWY_ALIGN Bits clean[kBlockBytes / sizeof(Bits)];
@@ -183,7 +183,7 @@ void tally_float_block(const Bits* data, std::size_t count, std::size_t padding,
   }
 }
 
-template <class Format, class Bits = typename Format::Bits>
+template <class Format, class Bits = Format::Bits>
 void tally_floats(Run run, StatsTally& tally) {
   const auto* data = static_cast<const Bits*>(run.data);
   const hn::ScalableTag<Bits> d;
