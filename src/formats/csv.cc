@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "io/read_error.h"
+#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -27,6 +28,14 @@ std::string_view without_blanks(std::string_view text) {
   while (!text.empty() && is_blank(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_blank(text.back())) text.remove_suffix(1);
   return text;
+}
+
+// A spreadsheet's last row may add its columns up.
+bool says_total(std::string_view cell) {
+  if (cell.size() < 3 || cell.size() > 12 || cell.front() < 'A') return false;
+  const std::string word = io::lower_case(cell.substr(0, cell.size() - cell.ends_with(':')));
+  return word == "total" || word == "totals" || word == "grand total" || word == "sum" ||
+         word == "summe" || word == "gesamt";
 }
 
 bool is_comment_or_rule(std::string_view row) {
@@ -82,7 +91,9 @@ const CsvRow* CsvReader::next_of_any_kind() {
       (cells.size() < width_ && is_comment_or_rule(raw)) || raw.starts_with('\x1a');
   // A table of one column can only write an empty cell as "".
   const bool has_content = std::ranges::any_of(cells, is_filled) || (width_ == 1 && has_quotes_);
-  row_.is_data = has_content && !is_remark;
+  const bool is_sum = has_content && next_record_ > 1 && says_total(cells.front().text) &&
+                      io::trimmed(std::string_view(buffer_).substr(start_ + *size)).empty();
+  row_.is_data = has_content && !is_remark && !is_sum;
   if (row_.is_data) row_.record = next_record_++;
   return hand_out(*size, has_quotes_);
 }

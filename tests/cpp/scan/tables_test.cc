@@ -50,7 +50,7 @@ TEST(Csv, ReadsDialectsAlike) {
        {"a,b,c\nx,1,2\ny,3,4", "a;b;c\r\nx;1;2\r\ny;3;4\r\n", "a\tb\tc\rx\t1\t2\ry\t3\t4\r",
         "a|b|c\nx|1|2\ny|3|4\n", "a  b c\n x 1  2\ny 3 4 \n", "sep=:\na:b:c\nx:1:2\ny:3:4\n",
         "Sales, 2024\n\na,b,c\nx,1,2\ny,3,4\n", "Sales;;\n;;\na;b;c\nx;1;2\n\ny;3;4\n;;\n",
-        "a,b,c,\nx,1,2,\ny,3,4,\n", "a,b,c\nx,1,2,\ny,3,4,\n",
+        "a,b,c,\nx,1,2,\ny,3,4,\n", "a,b,c\nx,1,2,\ny,3,4,\n", "a,b,c\nx,1,2\ny,3,4\nTotal,4,6\n\n",
         "\"a\", \"b\", \"c\"\n\"x\", 1, 2\n# a remark\ny, 3, \"4\"\n"}) {
     EXPECT_EQ(cells_of(text), expected) << text;
   }
