@@ -9,6 +9,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 option(WHYNAN_PYTHON "Build the Python module, as pip does" OFF)
 option(WHYNAN_TESTS "Build the C++ tests" OFF)
 option(WHYNAN_WERROR "Treat warnings as errors" OFF)
+option(WHYNAN_QUICK_BUILD "Precompile headers, and optimise only the code that handles bulk" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The type of build" FORCE)
@@ -26,7 +27,8 @@ find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # With a base directory, two checkouts share one cache.
   set(CMAKE_CXX_COMPILER_LAUNCHER
-      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 
 find_package(CLI11 CONFIG REQUIRED)
@@ -66,4 +68,7 @@ if(WHYNAN_PYTHON OR SKBUILD)
 endif()
 if(WHYNAN_TESTS)
   include(cmake/tests.cmake)
+endif()
+if(WHYNAN_QUICK_BUILD)
+  include(cmake/quick_build.cmake)
 endif()

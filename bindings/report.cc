@@ -23,6 +23,8 @@ void bind_report_type(nb::module_& m) {
       .def(nb::init<>())
       .def_rw("steps", &ReportData::steps)
       .def_rw("evaluation_batches", &ReportData::evaluation_batches)
+      .def_rw("skipped_steps", &ReportData::skipped_steps)
+      .def_rw("capsule", &ReportData::capsule)
       .def_prop_ro("verdict", [](const ReportData& report) { return name_of(verdict_of(report)); })
       .def_prop_ro("exit_status", &diagnose::exit_status)
       .def(
@@ -31,6 +33,12 @@ void bind_report_type(nb::module_& m) {
             report.skipped.push_back({std::move(what), std::move(why), unchecked});
           },
           "what"_a, "why"_a, nb::kw_only(), "unchecked"_a)
+      .def(
+          "remark",
+          [](ReportData& report, std::string label, std::string text) {
+            report.remarks.push_back({std::move(label), std::move(text)});
+          },
+          "label"_a, "text"_a)
       .def("to_json", &report::to_json)
       .def_static("from_json", &report::from_json, "text"_a)
       .def("to_terminal", &report::to_terminal, "colour"_a = false);

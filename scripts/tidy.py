@@ -19,6 +19,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "dev"
+# The build's compile commands, without GCC's precompiled headers, which clang cannot read.
+COMMANDS = BUILD / "tidy" / "compile_commands.json"
+PRECOMPILING = re.compile(r" -(fpch-preprocess|Winvalid-pch|include \S+cmake_pch\.hxx)")
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whynan-tidy"
 # Version 22 leaves system headers alone, and so takes a quarter of the time.
 CLANG_TIDY = shutil.which("clang-tidy-22") or "clang-tidy-19"
@@ -65,8 +69,10 @@ def load_units() -> list[Unit]:
         head, *paths = record.splitlines()
         inputs[head.split(":")[0]] = {Path(os.path.normpath(BUILD / p.strip())) for p in paths}
 
+    COMMANDS.parent.mkdir(exist_ok=True)
+    COMMANDS.write_text(PRECOMPILING.sub("", (BUILD / COMMANDS.name).read_text()))
     units = []
-    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+    for entry in json.loads(COMMANDS.read_text()):
         source = Path(entry["file"]).resolve()
         if not is_ours(source):
             continue
@@ -123,7 +129,7 @@ def record_of(unit: Unit, checker: str) -> Path:
 
 
 def check(unit: Unit, flags: list[str]) -> subprocess.CompletedProcess[str]:
-    command = [CLANG_TIDY, *flags, "--quiet", "-p", str(BUILD), str(unit.source)]
+    command = [CLANG_TIDY, *flags, "--quiet", "-p", str(COMMANDS.parent), str(unit.source)]
     return subprocess.run(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 

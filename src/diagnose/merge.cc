@@ -88,13 +88,21 @@ std::int64_t count_once(std::vector<Process> processes, std::int64_t ReportData:
 
 ReportData merge_parts(std::span<const ReportData> parts) {
   ReportData merged{.findings = merge_findings(parts)};
+  std::set<std::int64_t> skipped_steps;
   for (const ReportData& part : parts) {
     merged.steps += part.steps;
     merged.evaluation_batches += part.evaluation_batches;
     for (const Skipped& skipped : part.skipped) {
       if (std::ranges::count(merged.skipped, skipped) == 0) merged.skipped.push_back(skipped);
     }
+    for (const Note& remark : part.remarks) {
+      if (std::ranges::count(merged.remarks, remark) == 0) merged.remarks.push_back(remark);
+    }
+    merged.tables.insert(merged.tables.end(), part.tables.begin(), part.tables.end());
+    skipped_steps.insert(part.skipped_steps.begin(), part.skipped_steps.end());
+    if (merged.capsule.empty()) merged.capsule = part.capsule;
   }
+  merged.skipped_steps.assign(skipped_steps.begin(), skipped_steps.end());
   return merged;
 }
 

@@ -41,6 +41,7 @@ struct Place {
   std::string op{};
   std::string transform{};
   std::string tensor{};
+  std::string node{};  // Of a stored graph.
   std::optional<std::int64_t> rank{};
 
   // What happened here, in a few words: "3 of 640 inputs are 0".
@@ -53,12 +54,15 @@ struct Place {
 struct Fix {
   std::string text;
   bool verified = false;
+  std::string changed_line{};  // The source line of the main place, with the fix made.
 };
 
 // A line of evidence under the excerpt: `= path: log gives -inf, the loss is NaN`.
 struct Note {
   std::string label;
   std::string text;
+
+  bool operator==(const Note&) const = default;
 };
 
 using Fact = std::variant<bool, std::int64_t, double, std::string>;

@@ -30,6 +30,13 @@ struct Skipped {
   bool operator==(const Skipped&) const = default;
 };
 
+// Figures that are shown whatever the verdict, such as the headroom of each layer.
+struct Table {
+  std::string title;
+  std::vector<std::string> columns;
+  std::vector<std::vector<Fact>> rows;
+};
+
 struct ReportData {
   // The most likely root cause comes first.
   std::vector<Finding> findings{};
@@ -40,6 +47,11 @@ struct ReportData {
   std::vector<Skipped> skipped{};
   // As a shell shows it: 128 plus the number of a signal that killed the script.
   std::optional<int> script_exit{};
+
+  std::vector<Note> remarks{};  // About the job as a whole: "inputs: random, from seed 0".
+  std::vector<Table> tables{};
+  std::vector<std::int64_t> skipped_steps{};  // Those that `--on-nan skip` dropped.
+  std::string capsule{};                      // Where the failure was saved.
 };
 
 // The one rule of the kind `error` that reports a numeric failure.

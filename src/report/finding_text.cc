@@ -50,6 +50,7 @@ std::vector<std::string> keys_of(const Place& place, const Place& known = {}) {
   add_name("field", &Place::field);
   add_name("transform", &Place::transform);
   add_name("module", &Place::module);
+  add_name("node", &Place::node);
   add_name("op", &Place::op);
   add_name("tensor", &Place::tensor);
   return keys;
@@ -200,6 +201,7 @@ class FindingPrinter {
     }
     for (const Fix& fix : finding_.fixes) {
       notes.push_back({"fix", fix.verified ? fix.text + " (verified)" : fix.text});
+      if (!fix.changed_line.empty()) notes.push_back({"write", fix.changed_line});
     }
     for (const Note& note : finding_.notes) {
       if (note.label == kProofLabel) notes.push_back(note);

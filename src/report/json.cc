@@ -35,6 +35,7 @@ void for_each_key(PlaceType& place, Visit visit) {
   visit("op", place.op);
   visit("transform", place.transform);
   visit("tensor", place.tensor);
+  visit("node", place.node);
   visit("rank", place.rank);
   visit("note", place.note);
   visit("excerpt", place.excerpt);
@@ -88,7 +89,11 @@ Json encode(const Note& note) {
   return {{"label", encode(note.label)}, {"text", encode(note.text)}};
 }
 
-Json encode(const Fix& fix) { return {{"text", encode(fix.text)}, {"verified", fix.verified}}; }
+Json encode(const Fix& fix) {
+  Json object = {{"text", encode(fix.text)}, {"verified", fix.verified}};
+  put_if_known(object, "changed_line", fix.changed_line);
+  return object;
+}
 
 Json encode(const Skipped& skipped) {
   return {{"what", encode(skipped.what)},
@@ -104,6 +109,7 @@ Json encode(const FilesRead& read) {
 }
 
 Json encode(const Finding& finding);
+Json encode(const Table& table);
 
 template <typename Item>
 Json encode(const std::vector<Item>& items) {
@@ -123,6 +129,26 @@ Json encode(const Finding& finding) {
           {"notes", encode(finding.notes)},
           {"facts", facts},
           {"fixes", encode(finding.fixes)}};
+}
+
+Json encode(const Table& table) {
+  return {{"title", encode(table.title)},
+          {"columns", encode(table.columns)},
+          {"rows", encode(table.rows)}};
+}
+
+template <typename Item>
+void put_if_known(Json& object, const char* key, const std::vector<Item>& items) {
+  if (!items.empty()) object[key] = encode(items);
+}
+
+// The keys that only some reports have.
+template <typename Report, typename Visit>
+void for_each_optional_key(Report& report, Visit visit) {
+  visit("remarks", report.remarks);
+  visit("tables", report.tables);
+  visit("skipped_steps", report.skipped_steps);
+  visit("capsule", report.capsule);
 }
 
 // Reading.
@@ -231,6 +257,7 @@ void decode(const Node& node, Note& note) {
 void decode(const Node& node, Fix& fix) {
   decode(node["text"], fix.text);
   decode(node["verified"], fix.verified);
+  if (node.has("changed_line")) decode(node["changed_line"], fix.changed_line);
 }
 
 void decode(const Node& node, FilesRead& read) {
@@ -247,6 +274,7 @@ void decode(const Node& node, Skipped& skipped) {
 }
 
 void decode(const Node& node, Finding& finding);
+void decode(const Node& node, Table& table);
 
 template <typename Item>
 void decode(const Node& node, std::vector<Item>& items) {
@@ -272,6 +300,16 @@ void decode(const Node& node, Finding& finding) {
   decode(node["fixes"], finding.fixes);
 }
 
+void decode(const Node& node, Table& table) {
+  decode(node["title"], table.title);
+  decode(node["columns"], table.columns);
+  decode(node["rows"], table.rows);
+  node["rows"].require(
+      std::ranges::all_of(table.rows,
+                          [&](const auto& row) { return row.size() == table.columns.size(); }),
+      "one cell for each column");
+}
+
 Json parse(std::string_view text) {
   try {
     return Json::parse(text);
@@ -291,6 +329,8 @@ std::string to_json(const ReportData& report) {
       {"read", {{"steps", report.steps}, {"evaluation_batches", report.evaluation_batches}}},
       {"skipped", encode(report.skipped)}};
   if (report.files) json["read"]["files"] = encode(*report.files);
+  for_each_optional_key(
+      report, [&](const char* key, const auto& value) { put_if_known(json, key, value); });
   return json.dump(2) + "\n";
 }
 
@@ -308,6 +348,9 @@ ReportData from_json(std::string_view text) {
   decode(root["read"]["evaluation_batches"], report.evaluation_batches);
   if (root["read"].has("files")) decode(root["read"]["files"], report.files.emplace());
   decode(root["skipped"], report.skipped);
+  for_each_optional_key(report, [&](const char* key, auto& value) {
+    if (root.has(key)) decode(root[key], value);
+  });
   return report;
 }
 

@@ -12,6 +12,7 @@
 #include "finding/order.h"
 #include "report/finding_text.h"
 #include "report/style.h"
+#include "report/table_text.h"
 #include "report/text.h"
 
 namespace whynan::report {
@@ -23,16 +24,19 @@ std::string counted(std::int64_t count, std::string_view one, std::string_view m
   return fmt::format("{} {}", count, count == 1 ? one : many);
 }
 
+std::string labelled(std::string_view label, std::string_view text, Tint tint, Style style) {
+  const int indent = width_of(label) + 1;
+  return fmt::format("{} {}\n", style.paint(tint, printable(label)),
+                     fmt::join(wrap(text, kColumns - indent), "\n" + std::string(indent, ' ')));
+}
+
 std::string skipped_text(std::vector<Skipped> all, Style style) {
   sort_keeping_ties(all, [](const Skipped& skipped) { return !skipped.unchecked; });
   std::string text;
   for (std::size_t index = 0; index < std::min(all.size(), kSkippedShown); ++index) {
     const Skipped& skipped = all[index];
-    const std::string_view label = skipped.unchecked ? "not checked:" : "not seen into:";
-    const int indent = width_of(label) + 1;
-    const auto lines = wrap(fmt::format("{}: {}", skipped.what, skipped.why), kColumns - indent);
-    text += fmt::format("{} {}\n", style.paint(Tint::kYellow, label),
-                        fmt::join(lines, "\n" + std::string(indent, ' ')));
+    text += labelled(skipped.unchecked ? "not checked:" : "not seen into:",
+                     fmt::format("{}: {}", skipped.what, skipped.why), Tint::kYellow, style);
   }
   if (all.size() > kSkippedShown) {
     text += fmt::format("and {} more, listed in the JSON report\n", all.size() - kSkippedShown);
@@ -65,7 +69,9 @@ std::string what_was_checked(const ReportData& report) {
   if (report.evaluation_batches > 0) {
     parts.push_back(counted(report.evaluation_batches, "evaluation batch", "evaluation batches"));
   }
-  return fmt::format("{} checked", fmt::join(parts, " and "));
+  const auto dropped = static_cast<std::int64_t>(report.skipped_steps.size());
+  return fmt::format("{} checked{}", fmt::join(parts, " and "),
+                     dropped > 0 ? fmt::format(", {} skipped", dropped) : "");
 }
 
 std::string verdict_line(const ReportData& report, Style style) {
@@ -96,6 +102,14 @@ std::string to_terminal(const ReportData& report, bool colour) {
   const Style style{colour};
   std::string text;
   for (const Finding& finding : report.findings) text += finding_text(finding, style) + "\n";
+  for (const Table& table : report.tables) text += table_text(table, style) + "\n";
+  for (const Note& remark : report.remarks) {
+    text += labelled(remark.label + ":", remark.text, Tint::kPlain, style);
+  }
+  if (!report.capsule.empty()) {
+    text += fmt::format("{} whynan replay {}\n", style.paint(Tint::kPlain, "saved:"),
+                        printable(report.capsule));
+  }
   if (report.files) text += files_text(*report.files);
   return text + skipped_text(report.skipped, style) + verdict_line(report, style);
 }

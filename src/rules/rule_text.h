@@ -23,5 +23,11 @@ std::vector<RuleText> image_rule_texts();
 std::vector<RuleText> array_rule_texts();
 std::vector<RuleText> table_rule_texts();
 std::vector<RuleText> config_rule_texts();
+std::vector<RuleText> curve_rule_texts();
+std::vector<RuleText> log_rule_texts();
+std::vector<RuleText> checkpoint_rule_texts();
+
+// Those of `whynan precision`.
+std::vector<RuleText> precision_rule_texts();
 
 }  // namespace whynan::rules

@@ -36,10 +36,13 @@ struct Reader {
 };
 
 // The first reader that recognises a file gets it; they are asked in this order, after the configs.
+std::vector<Reader> checkpoint_readers();
+std::vector<Reader> metric_readers();
 std::vector<Reader> record_readers();
 std::vector<Reader> image_readers();
 std::vector<Reader> array_readers();
 std::vector<Reader> annotation_readers();
 std::vector<Reader> table_readers();
+std::vector<Reader> log_readers();
 
 }  // namespace whynan::scan

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -12,6 +13,11 @@
 #include "finding/tally.h"
 #include "io/read_error.h"
 #include "scan/input.h"
+
+namespace whynan {
+struct Checkpoint;
+struct RunLog;
+}  // namespace whynan
 
 namespace whynan::rules {
 struct Defect;
@@ -24,6 +30,10 @@ struct Results {
   Tally findings;
   std::vector<Skipped> skipped;
   std::int64_t items = 0;  // Records, images, rows or arrays.
+
+  // Evidence that is judged together with that of other files.
+  std::shared_ptr<const RunLog> log;
+  std::shared_ptr<const Checkpoint> checkpoint;
 
   // Kept by `check_sample`.
   std::set<std::string> sample_ids;  // Only for `Purpose::kValidation`.
