@@ -7,11 +7,12 @@ import os
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from whynan import _boot, _core
 from whynan._boot.facts import encodable
-from whynan._boot.protocol import FOLDER_VARIABLE
+from whynan._options import Options
 from whynan._run import child
 from whynan._run.output import JsonFile, RefusedError, write_text
 from whynan._run.results import read_processes
@@ -27,7 +28,7 @@ def run(request: _core.Run) -> int:
 
     with child.signals_held() as mask:
         try:
-            report, code = _watch(_command_line(request.target, words), mask)
+            report, code = _watch(_command_line(request.target, words), Options(), mask)
         except RefusedError as refused:
             if json_file is not None:  # An earlier run's report must not pass for this one's.
                 json_file.write(_report_of_refusal(words[0], refused).to_json())
@@ -56,13 +57,14 @@ def _command_line(target: _core.Target, words: list[str]) -> list[str]:
     return [sys.executable, *words]
 
 
-def _watch(command: list[str], mask: set[int]) -> tuple[_core.Report, int]:
+def _watch(command: list[str], options: Options, mask: set[int]) -> tuple[_core.Report, int]:
     try:
         folder = tempfile.mkdtemp(prefix="whynan-")
     except OSError as error:
         raise RefusedError(f"cannot make a temporary folder: {error}", "set TMPDIR") from error
     try:
-        code = child.wait_for(_start(command, folder, mask))
+        options = replace(options, folder=os.path.abspath(folder))
+        code = child.wait_for(_start(command, options, mask))
         processes = read_processes(Path(folder))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -71,10 +73,10 @@ def _watch(command: list[str], mask: set[int]) -> tuple[_core.Report, int]:
     return _core.conclude_run(processes, code, ""), code
 
 
-def _start(command: list[str], folder: str, mask: set[int]) -> int:
+def _start(command: list[str], options: Options, mask: set[int]) -> int:
     # An empty entry would put the working folder on the script's path.
     path = os.pathsep.join(filter(None, [_SITE_FOLDER, os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, FOLDER_VARIABLE: os.path.abspath(folder)}
+    environment = {**os.environ, "PYTHONPATH": path, **options.as_environment()}
     try:
         return child.spawn(command, environment, mask)
     except OSError as error:

@@ -1,0 +1,31 @@
+"""What `whynan run` was asked to do, as the launcher hands it to the processes that it watches."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+from whynan._boot.protocol import FOLDER_VARIABLE, OPTIONS_VARIABLE
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults are those of `watch()`. Paths are absolute, and empty for none."""
+
+    # Where a process leaves its results. The launcher deletes it when it has reported.
+    folder: str = ""
+    skips_bad_steps: bool = False
+    state_path: str = ""
+    saves_capsule: bool = False
+    capsule_path: str = ""  # Empty for the default name.
+
+    def as_environment(self) -> dict[str, str]:
+        return {FOLDER_VARIABLE: self.folder, OPTIONS_VARIABLE: json.dumps(asdict(self))}
+
+
+def current_options() -> Options:
+    try:
+        return Options(**json.loads(os.environ.get(OPTIONS_VARIABLE, "{}")))
+    except (TypeError, ValueError):
+        return Options()  # Another version of whynan started this process.
