@@ -18,5 +18,8 @@ void bind_sites(nb::module_& m);
 void bind_gate(nb::module_& m);
 void bind_tables(nb::module_& m);
 void bind_arrays(nb::module_& m);
+void bind_precision(nb::module_& m);
+void bind_targets(nb::module_& m);
+void bind_capsule(nb::module_& m);
 
 }  // namespace whynan::bindings

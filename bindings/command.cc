@@ -1,11 +1,13 @@
 #include "cli/command.h"
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "cli/delivery.h"
 
 namespace whynan::bindings {
 namespace {
@@ -27,6 +29,31 @@ std::vector<nb::bytes> arguments_of(const cli::Run& run) {
   return words;
 }
 
+// As `os.fsdecode` gives it.
+nb::str to_path(const std::string& text) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+}
+
+template <typename Request>
+auto path_in(std::string Request::* member) {
+  return [member](const Request& request) { return to_path(request.*member); };
+}
+
+auto paths_in(std::vector<std::string> cli::Precision::* member) {
+  return [member](const cli::Precision& request) {
+    std::vector<nb::str> paths;
+    paths.reserve((request.*member).size());
+    for (const std::string& path : request.*member) paths.push_back(to_path(path));
+    return paths;
+  };
+}
+
+template <typename Request>
+int deliver(const Request& request, const std::function<ReportData()>& job) {
+  return cli::deliver(request.json_path, job);
+}
+
 }  // namespace
 
 void bind_command(nb::module_& m) {
@@ -44,7 +71,27 @@ void bind_command(nb::module_& m) {
   nb::class_<cli::Run>(m, "Run")
       .def_ro("target", &cli::Run::target)
       .def_prop_ro("arguments", &arguments_of)
-      .def_prop_ro("json_path", [](const cli::Run& run) { return to_bytes(run.json_path); });
+      .def_prop_ro("json_path", path_in(&cli::Run::json_path))
+      .def_ro("skips_bad_steps", &cli::Run::skips_bad_steps)
+      .def_prop_ro("state_path", path_in(&cli::Run::state_path))
+      .def_ro("saves_capsule", &cli::Run::saves_capsule)
+      .def_prop_ro("capsule_path", path_in(&cli::Run::capsule_path));
+
+  nb::class_<cli::Precision>(m, "Precision")
+      .def_prop_ro("model", path_in(&cli::Precision::model))
+      .def_prop_ro("inputs", paths_in(&cli::Precision::inputs))
+      .def_prop_ro("outputs", paths_in(&cli::Precision::outputs))
+      .def_ro("dtype", &cli::Precision::dtype)
+      .def_ro("runtime", &cli::Precision::runtime)
+      .def_prop_ro("actual", path_in(&cli::Precision::actual))
+      .def_ro("target", &cli::Precision::target)
+      .def_prop_ro("fix_path", path_in(&cli::Precision::fix_path))
+      .def_prop_ro("json_path", path_in(&cli::Precision::json_path))
+      .def("deliver", &deliver<cli::Precision>, "job"_a);
+
+  nb::class_<cli::Replay>(m, "Replay")
+      .def_prop_ro("capsule", path_in(&cli::Replay::capsule))
+      .def("deliver", &deliver<cli::Replay>, "job"_a);
 
   const nb::class_<cli::Check> check(m, "Check");
 

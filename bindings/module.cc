@@ -17,4 +17,7 @@ NB_MODULE(_core, m) {
   bind_tape(m);
   bind_sites(m);
   bind_gate(m);
+  bind_precision(m);
+  bind_targets(m);
+  bind_capsule(m);
 }

@@ -39,6 +39,13 @@ void bind_report_type(nb::module_& m) {
             report.remarks.push_back({std::move(label), std::move(text)});
           },
           "label"_a, "text"_a)
+      .def(
+          "add_read",
+          [](ReportData& report, std::string format, std::int64_t items, std::string unit) {
+            if (!report.files) report.files.emplace();
+            report.files->push_back({std::move(format), 1, items, std::move(unit)});
+          },
+          "format"_a, "items"_a, "unit"_a)
       .def("to_json", &report::to_json)
       .def_static("from_json", &report::from_json, "text"_a)
       .def("to_terminal", &report::to_terminal, "colour"_a = false);

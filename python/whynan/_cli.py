@@ -20,17 +20,25 @@ def main() -> int:
     command = _core.parse_command([os.fsencode(argument) for argument in sys.argv[1:]])
     if isinstance(command, _core.Reply):
         return _print(command)
-    if isinstance(command, _core.Check):
-        return _check(command)
     try:
-        return run(command)
+        if isinstance(command, _core.Run):
+            return run(command)
+        return _examine(command)
     except RefusedError as refused:
         return _print(_core.refusal(encodable(refused.problem), encodable(refused.hint)))
 
 
-def _check(command: _core.Check) -> int:
+def _examine(command: _core.Check | _core.Precision | _core.Replay) -> int:
     try:
-        return _core.run_check(command, lent_readers())
+        if isinstance(command, _core.Check):
+            return _core.run_check(command, lent_readers())
+        if isinstance(command, _core.Precision):
+            from whynan._precision import examine
+
+            return command.deliver(lambda: examine(command))
+        from whynan._capsule.replay import replay
+
+        return command.deliver(lambda: replay(command.capsule))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

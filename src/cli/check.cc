@@ -5,31 +5,18 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <filesystem>
+#include <memory>
 
+#include "cli/delivery.h"
 #include "diagnose/conclude.h"
-#include "io/source.h"
+#include "io/read_error.h"
 #include "io/staging.h"
 #include "repair/copy.h"
-#include "report/json.h"
-#include "report/terminal.h"
 #include "report/text.h"
 #include "scan/scan.h"
 
 namespace whynan::cli {
 namespace {
-
-namespace fs = std::filesystem;
-
-bool print(std::FILE* stream, std::string_view text) {
-  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
-         std::fflush(stream) == 0;
-}
-
-int refuse(const std::string& problem) {
-  print(stderr, refusal(problem).text);
-  return kCannotDo;
-}
 
 class ProgressBar {
  public:
@@ -54,20 +41,6 @@ class ProgressBar {
   int ticks_ = 0;
 };
 
-// `--json data.csv labels.csv` is a forgotten file name, so only a report is ever replaced.
-void require_report_path(const std::string& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw io::WriteError("it is a folder");
-  if (fs::exists(path, ignored) && !fs::is_regular_file(path, ignored)) return;
-  if (fs::exists(path, ignored)) {
-    const std::string start = io::read_up_to(*io::open_file(path), 64);
-    if (!start.empty() && !start.starts_with("{\n  \"schema\": ")) {
-      throw io::WriteError("it exists, and is not a report of whynan's");
-    }
-  }
-  const io::Staging trial(path);
-}
-
 std::string describe_copy(const Check& command, const repair::Copy& copy, const ReportData& again) {
   std::string text = fmt::format(
       "wrote {} with {} change{}, listed in {}\n", report::printable(command.fix_path),
@@ -89,8 +62,6 @@ std::string describe_copy(const Check& command, const repair::Copy& copy, const 
 
 int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
           const std::function<void()>& on_tick) {
-  const bool is_json_on_stdout = command.json_path == "-";
-  const bool is_json_in_file = !command.json_path.empty() && !is_json_on_stdout;
   const auto run = [&](const std::vector<std::string>& paths) {
     ProgressBar bar;
     return scan::run(paths, {command.is_deep, command.jobs, lent_readers,
@@ -99,36 +70,30 @@ int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
                                bar.show(done, total);
                              }});
   };
-  std::string writing;
-  const auto now_writing = [&](const char* what, const std::string& path) {
-    writing = fmt::format("{} to '{}'", what, path);
-    return path;
+  const auto cannot_write = [&](const std::exception& error) {
+    return refuse(fmt::format("cannot write the copy to '{}': {}", command.fix_path, error.what()));
   };
   try {
-    if (is_json_in_file) require_report_path(now_writing("the report", command.json_path));
-    if (!command.fix_path.empty())
-      repair::require_writable(now_writing("the copy", command.fix_path));
-
-    const auto scanned = run(command.paths);
-    const ReportData report = scan::report_of(*scanned);
-    std::FILE* stream = is_json_on_stdout ? stderr : stdout;
-    print(stream, report::to_terminal(report, report::wants_colour(fileno(stream))));
-    if (is_json_on_stdout && !print(stdout, report::to_json(report))) {
-      return refuse("cannot write the report to standard output");
+    if (!command.fix_path.empty()) repair::require_writable(command.fix_path);
+    std::unique_ptr<scan::Scan> scanned;
+    int verdict_status = kCannotDo;
+    const int status = deliver(command.json_path, [&] {
+      scanned = run(command.paths);
+      ReportData report = scan::report_of(*scanned);
+      verdict_status = diagnose::exit_status(report);
+      return report;
+    });
+    if (!command.fix_path.empty() && scanned && status == verdict_status) {
+      const repair::Copy copy =
+          repair::write_copy(*scanned, command.paths, command.fix_path, command.imputation);
+      print(text_stream(command.json_path),
+            describe_copy(command, copy, scan::report_of(*run(copy.paths))));
     }
-    if (is_json_in_file) {
-      io::replace_file(now_writing("the report", command.json_path), report::to_json(report));
-    }
-    if (!command.fix_path.empty()) {
-      const repair::Copy copy = repair::write_copy(
-          *scanned, command.paths, now_writing("the copy", command.fix_path), command.imputation);
-      print(stream, describe_copy(command, copy, scan::report_of(*run(copy.paths))));
-    }
-    return diagnose::exit_status(report);
+    return status;
   } catch (const io::WriteError& error) {
-    return refuse(fmt::format("cannot write {}: {}", writing, error.what()));
+    return cannot_write(error);
   } catch (const io::ReadError& error) {
-    return refuse(fmt::format("cannot write {}: {}", writing, error.what()));
+    return cannot_write(error);
   }
 }
 

@@ -1,11 +1,12 @@
 #include "cli/command.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "cli/explain.h"
@@ -18,6 +19,8 @@ using Arguments = std::span<const std::string>;
 
 constexpr std::string_view kUsage = R"(Usage: whynan run [OPTIONS] SCRIPT [ARGS]
        whynan check [OPTIONS] PATH...
+       whynan precision [OPTIONS] MODEL
+       whynan replay [OPTIONS] CAPSULE
        whynan explain [RULE]
 )";
 
@@ -34,10 +37,38 @@ Exit status: 0 healthy, 1 a numeric failure was found, 2 whynan could not do the
 the script's own status if it failed for another reason.)";
 
 constexpr std::string_view kCheckFooter =
-    R"(A PATH is a dataset or a config: a file, a folder, a glob, name@N for N shards, or - for
-standard input. Formats are told by content, and the paths in a config are followed.
+    R"(A PATH is a log, a checkpoint, a dataset, a config or a capsule: a file, a folder, a glob,
+name@N for N shards, or - for standard input. Formats are told by content, and the paths in a
+config are followed.
 
 Exit status: 0 healthy, 1 a cause of failure was found, 2 something could not be checked.)";
+
+constexpr std::string_view kPrecisionFooter =
+    R"(MODEL is an ONNX file, or TensorFlow's .meta, frozen .pb, SavedModel or .keras. An input is
+an .npz, an .npy, or a folder of those or of images; without one, the inputs are random.
+
+Exit status: 0 healthy, 1 the model breaks, 2 whynan could not do the job.)";
+
+constexpr std::string_view kReplayFooter =
+    R"(It needs the framework that failed, but neither the script nor the data.
+
+Exit status: 0 this machine does not fail, 1 it fails too, 2 whynan could not do the job.)";
+
+constexpr std::array<std::string_view, 5> kVerbs{"run", "check", "precision", "replay", "explain"};
+
+void add_json_option(CLI::App& verb, std::string& path) {
+  verb.add_option("--json", path, "Also write the report as JSON; - for standard output")
+      ->type_name("FILE");
+}
+
+// Refuses a value that is none of `choices`, in words that name them.
+CLI::Validator one_of(const std::vector<std::string>& choices) {
+  const auto complain = [choices](const std::string& value) {
+    if (std::ranges::count(choices, value) > 0) return std::string();
+    return fmt::format("expected {}, found '{}'", fmt::join(choices, " or "), value);
+  };
+  return {complain, ""};
+}
 
 // CLI11 cannot derive a usage line for arguments that it is never shown.
 class UsageFormatter : public CLI::Formatter {
@@ -55,13 +86,10 @@ class UsageFormatter : public CLI::Formatter {
 class Parser {
  public:
   Parser() {
-    run_verb_ = app_.add_subcommand("run", "Run a training script, and name the cause of a NaN");
-    run_verb_->formatter(std::make_shared<UsageFormatter>(kRunUsage));
-    run_verb_->footer(std::string(kRunFooter));
-    json_ = run_verb_->add_option("--json", run_.json_path, "Also write the report as JSON");
-    json_->type_name("FILE");
-
+    add_run();
     add_check();
+    add_precision();
+    add_replay();
 
     explain_verb_ = app_.add_subcommand("explain", "List the rules, or explain one");
     explain_verb_->add_option("RULE", rule_, "A rule as KIND/name, or a KIND to list its rules");
@@ -74,10 +102,11 @@ class Parser {
   Command parse(Arguments arguments) {
     if (arguments.empty()) return Reply{app_.help(), kCannotDo};
     const std::string& verb = arguments.front();
-    if (!verb.starts_with('-') && verb != "run" && verb != "check" && verb != "explain") {
+    if (!verb.starts_with('-') && std::ranges::count(kVerbs, verb) == 0) {
       return refusal(fmt::format("unknown command '{}'", verb),
-                     verb.ends_with(".py") ? "to watch a script: whynan run " + verb
-                                           : "the commands are `run`, `check` and `explain`");
+                     verb.ends_with(".py")
+                         ? "to watch a script: whynan run " + verb
+                         : fmt::format("the commands are `{}`", fmt::join(kVerbs, "`, `")));
     }
 
     const Arguments ours = verb == "run" ? arguments.first(end_of_options(arguments)) : arguments;
@@ -88,25 +117,83 @@ class Parser {
     } catch (const CLI::CallForVersion& request) {
       return Reply{fmt::format("{}\n", request.what())};
     } catch (const CLI::ParseError& error) {
-      const bool has_options = verb == "run" || verb == "check";
+      const bool has_options = !verb.starts_with('-') && verb != "explain";
       return refusal(error.what(),
                      fmt::format("see `whynan {}--help`", has_options ? verb + " " : ""));
     }
     if (verb == "run") return finish_run(arguments.subspan(ours.size()));
     if (verb == "check") return finish_check();
+    if (verb == "precision") return precision_;
+    if (verb == "replay") return replay_;
     if (explain_verb_->parsed()) return explain(rule_);
     return refusal("expected a command", "see `whynan --help`");
   }
 
  private:
+  void add_run() {
+    run_verb_ = app_.add_subcommand("run", "Run a training script, and name the cause of a NaN");
+    run_verb_->formatter(std::make_shared<UsageFormatter>(kRunUsage));
+    run_verb_->footer(std::string(kRunFooter));
+    run_verb_->add_option("--json", run_.json_path, "Also write the report as JSON")
+        ->type_name("FILE");
+    run_verb_->add_option("--on-nan", on_nan_, "At a bad step: stop (the default), or skip it")
+        ->type_name("HOW")
+        ->check(one_of({"stop", "skip"}));
+    run_verb_
+        ->add_option("--save-state", run_.state_path,
+                     "Keep the last good weights and optimizer state")
+        ->type_name("PATH");
+    CLI::Option* capsule =
+        run_verb_->add_option("--capsule", run_.capsule_path, "Where to save the failure");
+    capsule->type_name("PATH");
+    run_verb_->add_flag("--no-capsule")->description("Do not save the failure")->excludes(capsule);
+  }
+
+  void add_precision() {
+    CLI::App* verb = app_.add_subcommand(
+        "precision", "Find the layer that breaks in half precision or on a device");
+    verb->footer(std::string(kPrecisionFooter));
+    verb->add_option("MODEL", precision_.model, "The model")->required()->type_name("");
+    verb->add_option("--input", precision_.inputs, "What to feed it; may be repeated")
+        ->type_name("FILE")
+        ->allow_extra_args(false);
+    verb->add_option("--output", precision_.outputs, "The tensor to judge; may be repeated")
+        ->type_name("NAME")
+        ->allow_extra_args(false);
+    verb->add_option("--dtype", precision_.dtype, "The type to emulate: fp16 (the default) or bf16")
+        ->type_name("TYPE")
+        ->check(one_of({"fp16", "bf16"}));
+    CLI::Option* runtime = verb->add_option("--runtime", precision_.runtime,
+                                            "Compare a real run: onnxruntime or openvino");
+    runtime->type_name("NAME")->check(one_of({"onnxruntime", "openvino"}));
+    verb->add_option("--actual", precision_.actual, "Compare the tensors that a device dumped")
+        ->type_name("FILE")
+        ->excludes(runtime);
+    verb->add_option("--target", precision_.target,
+                     "List the ops that onnxruntime, openvino or tflite lacks")
+        ->type_name("NAME")
+        ->check(one_of({"onnxruntime", "openvino", "tflite"}));
+    verb->add_option("--fix", precision_.fix_path,
+                     "Write a repaired model, which must not exist yet")
+        ->type_name("OUT");
+    add_json_option(*verb, precision_.json_path);
+  }
+
+  void add_replay() {
+    CLI::App* verb = app_.add_subcommand("replay", "Run a saved failure again");
+    verb->footer(std::string(kReplayFooter));
+    verb->add_option("CAPSULE", replay_.capsule, "What `whynan run` saved")
+        ->required()
+        ->type_name("");
+    add_json_option(*verb, replay_.json_path);
+  }
+
   void add_check() {
     CLI::App* verb =
-        app_.add_subcommand("check", "Find the bad record or setting in data and configs");
+        app_.add_subcommand("check", "Find the cause in logs, checkpoints, data and configs");
     verb->footer(std::string(kCheckFooter));
     verb->add_option("PATH", check_.paths, "What to check")->required()->type_name("");
-    verb->add_option("--json", check_.json_path,
-                     "Also write the report as JSON; - for standard output")
-        ->type_name("FILE");
+    add_json_option(*verb, check_.json_path);
     CLI::Option* fix = verb->add_option("--fix", check_.fix_path,
                                         "Write a repaired copy, which must not exist yet");
     fix->type_name("OUT");
@@ -151,9 +238,15 @@ class Parser {
       return refusal("--json - is not possible under `run`: standard output is the script's",
                      "give a file: --json report.json");
     }
-    if (json_->count() > 0 && (path.empty() || path.starts_with('-'))) {
-      return refusal(fmt::format("--json expects a file name, found '{}'", path));
+    for (const char* name : {"--json", "--capsule", "--save-state"}) {
+      for (const std::string& value : run_verb_->get_option(name)->results()) {
+        if (value.empty() || value.starts_with('-')) {
+          return refusal(fmt::format("{} expects a file name, found '{}'", name, value));
+        }
+      }
     }
+    run_.skips_bad_steps = on_nan_ == "skip";
+    run_.saves_capsule = run_verb_->count("--no-capsule") == 0;
     if (theirs.empty()) {
       return refusal("`run` expects a script, -m MODULE or -- COMMAND",
                      path.empty() ? "see `whynan run --help`"
@@ -180,10 +273,12 @@ class Parser {
   CLI::App app_{"whynan finds the root cause of NaNs in training.", "whynan"};
   CLI::App* run_verb_ = nullptr;
   CLI::App* explain_verb_ = nullptr;
-  CLI::Option* json_ = nullptr;
   CLI::Option* jobs_ = nullptr;
   Run run_;
   Check check_;
+  Precision precision_;
+  Replay replay_;
+  std::string on_nan_;
   std::string imputation_;
   std::string rule_;
 };

@@ -29,6 +29,10 @@ struct Run {
   // The script, module or program, then its own arguments, byte for byte. Never empty.
   std::vector<std::string> arguments{};
   std::string json_path{};  // Empty for none.
+  bool skips_bad_steps = false;
+  std::string state_path{};
+  bool saves_capsule = true;
+  std::string capsule_path{};  // Empty for a name of whynan's choice.
 };
 
 struct Check {
@@ -40,7 +44,25 @@ struct Check {
   int jobs = 0;
 };
 
-using Command = std::variant<Reply, Run, Check>;
+// Empty strings are options that were not given.
+struct Precision {
+  std::string model{};
+  std::vector<std::string> inputs{};
+  std::vector<std::string> outputs{};
+  std::string dtype = "fp16";
+  std::string runtime{};
+  std::string actual{};
+  std::string target{};
+  std::string fix_path{};
+  std::string json_path{};
+};
+
+struct Replay {
+  std::string capsule{};
+  std::string json_path{};
+};
+
+using Command = std::variant<Reply, Run, Check, Precision, Replay>;
 
 // `arguments` leaves out the program's name. Bad usage is a `Reply`, never an exception.
 Command parse(std::span<const std::string> arguments);

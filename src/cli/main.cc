@@ -1,5 +1,7 @@
 // The standalone binary: the commands that need no Python.
 
+#include <fmt/core.h>
+
 #include <cstdio>
 #include <exception>
 #include <string>
@@ -14,9 +16,14 @@ namespace {
 
 Reply reply_to(const Command& command) {
   if (const auto* reply = std::get_if<Reply>(&command)) return *reply;
-  return refusal("`run` needs the Python package, and this is the standalone binary",
-                 "in the environment that trains: python -m pip install PATH/TO/whynan, "
-                 "then python -m whynan run ...");
+  const char* verb = std::holds_alternative<Run>(command)      ? "run"
+                     : std::holds_alternative<Replay>(command) ? "replay"
+                                                               : "precision";
+  return refusal(
+      fmt::format("`{}` needs the Python package, and this is the standalone binary", verb),
+      fmt::format("in the environment that has the framework: python -m pip install "
+                  "PATH/TO/whynan, then python -m whynan {} ...",
+                  verb));
 }
 
 int print(const Reply& reply) {

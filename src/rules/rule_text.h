@@ -29,5 +29,6 @@ std::vector<RuleText> checkpoint_rule_texts();
 
 // Those of `whynan precision`.
 std::vector<RuleText> precision_rule_texts();
+std::vector<RuleText> target_rule_texts();
 
 }  // namespace whynan::rules

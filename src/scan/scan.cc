@@ -139,7 +139,8 @@ std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& 
   auto scan = std::make_unique<Scan>();
   scan->readers = options.lent_readers;
   for (const auto family :
-       {record_readers, image_readers, array_readers, annotation_readers, table_readers}) {
+       {capsule_readers, checkpoint_readers, metric_readers, record_readers, image_readers,
+        array_readers, annotation_readers, table_readers, log_readers}) {
     std::ranges::move(family(), std::back_inserter(scan->readers));
   }
   discover(paths, *scan);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import random
 import signal
 import traceback
@@ -14,6 +15,9 @@ import pytest
 import torch
 
 import whynan
+
+# ONNX Runtime reads this when it is imported, and otherwise reports its use to its makers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_sessionstart() -> None:
