@@ -28,7 +28,7 @@ def run(request: _core.Run) -> int:
 
     with child.signals_held() as mask:
         try:
-            report, code = _watch(_command_line(request.target, words), Options(), mask)
+            report, code = _watch(_command_line(request.target, words), _options_of(request), mask)
         except RefusedError as refused:
             if json_file is not None:  # An earlier run's report must not pass for this one's.
                 json_file.write(_report_of_refusal(words[0], refused).to_json())
@@ -40,6 +40,15 @@ def run(request: _core.Run) -> int:
     if code < 0 and report.verdict != "failing":
         child.die_of(-code)
     return report.exit_status
+
+
+def _options_of(request: _core.Run) -> Options:
+    return Options(
+        skips_bad_steps=request.skips_bad_steps,
+        state_path=request.state_path and os.path.abspath(request.state_path),
+        saves_capsule=request.saves_capsule,
+        capsule_path=request.capsule_path and os.path.abspath(request.capsule_path),
+    )
 
 
 def _command_line(target: _core.Target, words: list[str]) -> list[str]:
