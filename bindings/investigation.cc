@@ -17,14 +17,20 @@ namespace {
 
 using namespace nb::literals;
 using RunExperiment = std::function<Trace(Experiment)>;
+using AttemptRemedy = std::function<Trial(Experiment)>;
 
 class PythonSubject : public Subject {
  public:
-  explicit PythonSubject(RunExperiment run) : run_(std::move(run)) {}
+  PythonSubject(RunExperiment run, std::optional<AttemptRemedy> attempt)
+      : run_(std::move(run)), attempt_(std::move(attempt)) {}
   Trace run(const Experiment& experiment) override { return run_(experiment); }
+  Trial attempt(const Experiment& experiment) override {
+    return attempt_ ? (*attempt_)(experiment) : Subject::attempt(experiment);
+  }
 
  private:
   RunExperiment run_;
+  std::optional<AttemptRemedy> attempt_;
 };
 
 void bind_history(nb::module_& m) {
@@ -77,6 +83,37 @@ void bind_sighting(nb::module_& m) {
       .def_rw("environment", &Sighting::environment);
 }
 
+void bind_patch(nb::module_& m) {
+  nb::enum_<Patch::Kind>(m, "PatchKind")
+      .value("CLAMP", Patch::Kind::kClamp)
+      .value("SHIFT", Patch::Kind::kShift)
+      .value("SHIFT_DIAGONAL", Patch::Kind::kShiftDiagonal)
+      .value("ZERO_NON_FINITE", Patch::Kind::kZeroNonFinite)
+      .value("SET", Patch::Kind::kSet)
+      .value("WIDEN", Patch::Kind::kWiden)
+      .value("GUARDED_MEAN", Patch::Kind::kGuardedMean)
+      .value("LOG_SOFTMAX", Patch::Kind::kLogSoftmax)
+      .value("LOG_SIGMOID", Patch::Kind::kLogSigmoid)
+      .value("LOG_SIGMOID_OF_NEGATIVE", Patch::Kind::kLogSigmoidOfNegative)
+      .value("SOFTPLUS", Patch::Kind::kSoftplus)
+      .value("EXP_OF_HALF", Patch::Kind::kExpOfHalf)
+      .value("LOG_SUM_EXP", Patch::Kind::kLogSumExp)
+      .value("SOFTMAX", Patch::Kind::kSoftmax)
+      .value("SIGMOID_OF_NEGATIVE", Patch::Kind::kSigmoidOfNegative);
+  bind_record<Patch>(m, "Patch")
+      .def_rw("kind", &Patch::kind)
+      .def_rw("op", &Patch::op)
+      .def_rw("name", &Patch::name)
+      .def_rw("source", &Patch::source)
+      .def_rw("operand", &Patch::operand)
+      .def_rw("low", &Patch::low)
+      .def_rw("high", &Patch::high)
+      .def_rw("amount", &Patch::amount)
+      .def_rw("setting", &Patch::setting)
+      .def_rw("from_op", &Patch::from, accepts_none())
+      .def_rw("from_source", &Patch::from_source);
+}
+
 void bind_experiment(nb::module_& m) {
   nb::enum_<Experiment::Action>(m, "Action")
       .value("REPEAT", Experiment::Action::kRepeat)
@@ -93,7 +130,20 @@ void bind_experiment(nb::module_& m) {
       .def_rw("poison_new_memory", &Experiment::poison_new_memory)
       .def_rw("widen", &Experiment::widen)
       .def_rw("one_thread", &Experiment::one_thread)
-      .def_rw("gradient_scale", &Experiment::gradient_scale);
+      .def_rw("gradient_scale", &Experiment::gradient_scale)
+      .def_rw("patches", &Experiment::patches)
+      .def_rw("without_transform", &Experiment::without_transform, accepts_none())
+      .def_rw("use_batch_statistics", &Experiment::use_batch_statistics)
+      .def_rw("initialise_bad_state", &Experiment::initialise_bad_state)
+      .def_rw("optimizer_settings", &Experiment::optimizer_settings);
+  m.attr("OTHER_SAMPLE") = kOtherSample;
+  bind_record<Trial>(m, "Trial")
+      .def_rw("is_refused", &Trial::is_refused)
+      .def_rw("error", &Trial::error)
+      .def_rw("loss", &Trial::loss, accepts_none())
+      .def_rw("gradients", &Trial::gradients)
+      .def_rw("results", &Trial::results)
+      .def_rw("changed_line", &Trial::changed_line);
 }
 
 }  // namespace
@@ -101,14 +151,16 @@ void bind_experiment(nb::module_& m) {
 void bind_investigation(nb::module_& m) {
   bind_history(m);
   bind_sighting(m);
+  bind_patch(m);
   bind_experiment(m);
   m.def(
       "investigate",
-      [](RunExperiment run, const Sighting& sighting, const History& history) {
-        PythonSubject subject(std::move(run));
+      [](RunExperiment run, const Sighting& sighting, const History& history,
+         std::optional<AttemptRemedy> attempt) {
+        PythonSubject subject(std::move(run), std::move(attempt));
         return ReportData{.findings = investigate(subject, sighting, history)};
       },
-      "run"_a, "sighting"_a, "history"_a);
+      "run"_a, "sighting"_a, "history"_a, "attempt"_a = nb::none());
 }
 
 }  // namespace whynan::bindings

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "evidence/patch.h"
 #include "evidence/trace.h"
 
 namespace whynan {
+
+// In `Experiment::rows`: a sample of the same dataset that is not in the batch.
+inline constexpr int kOtherSample = -1;
 
 // The default is the failing step as it was, except that uninitialised memory holds zeros.
 struct Experiment {
@@ -21,7 +27,7 @@ struct Experiment {
 
   std::optional<int> batch{};
   // To repeat: the row of `batch` that takes the place of each row. To reload: the rows to load.
-  // Empty leaves the batch as it is.
+  // Empty leaves the batch as it is. Only `Subject::attempt` is given `kOtherSample`.
   std::vector<int> rows{};
   // To reload: draw other random numbers, from this seed.
   std::optional<int> seed{};
@@ -34,6 +40,38 @@ struct Experiment {
   bool widen = false;              // Compute in float32 what was in 16 bits.
   bool one_thread = false;
   double gradient_scale = 1;  // Multiplies the loss on its way into the backward pass.
+
+  // The rest is given only to `Subject::attempt`.
+
+  std::vector<Patch> patches{};
+  // Load `batch` again, with the transform that holds this statement handing its input on.
+  std::optional<Source> without_transform{};
+  // Every batch normalisation uses the statistics of the batch, whatever its mode.
+  bool use_batch_statistics = false;
+  // Every weight and buffer that holds a non-finite value starts afresh: a running variance at 1,
+  // any other buffer at 0, a weight from a normal distribution of deviation 0.02.
+  bool initialise_bad_state = false;
+  // Other values for keys of `Sighting::optimizer_settings`; only for `Harm::kWeights`.
+  std::map<std::string, double> optimizer_settings{};
+};
+
+// What a whole step gave: forwards to the loss and back to the weights, whichever part had failed.
+struct Trial {
+  // A change that the experiment asks for could not be made, so the rest says nothing.
+  bool is_refused = false;
+  std::string error{};  // What the step raised.
+
+  // None when the step is not known that far, as after an error in the middle of the model.
+  std::optional<double> loss{};
+  // One for each trainable weight that the loss depends on.
+  std::vector<Stats> gradients{};
+  // What else must be finite: running statistics, updated weights, the results that stand in for an
+  // unknown loss.
+  std::vector<Stats> results{};
+
+  // The line of the first patch, as valid code that does just what all the patches did, with its
+  // indentation. Empty when one line cannot say it.
+  std::string changed_line{};
 };
 
 // A failing step that can be run again. An experiment leaves the program as it found it.
@@ -41,6 +79,8 @@ class Subject {
  public:
   virtual ~Subject() = default;
   virtual Trace run(const Experiment& experiment) = 0;
+  // Tries a remedy, and records no ops. It is first asked for the unchanged step, which must fail.
+  virtual Trial attempt(const Experiment& /*experiment*/) { return {.is_refused = true}; }
 };
 
 }  // namespace whynan
