@@ -4,6 +4,7 @@
 
 #include "rules/error/no_step_seen.h"
 #include "rules/error/script_crashed.h"
+#include "rules/flaky/differs_on_replay.h"
 
 namespace whynan::rules {
 
@@ -17,6 +18,7 @@ std::vector<RuleText> catalog() {
   }
   texts.push_back(no_step_seen_text());
   texts.push_back(script_crashed_text());
+  texts.push_back(differs_on_replay_text());
   std::ranges::sort(texts, {}, &RuleText::id);
   return texts;
 }

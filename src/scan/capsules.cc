@@ -1,7 +1,26 @@
+#include "capsule/file.h"
 #include "scan/reader.h"
 
 namespace whynan::scan {
+namespace {
 
-std::vector<Reader> capsule_readers() { return {}; }
+bool recognises(const Input& input) {
+  return input.compression == io::Compression::kNone && capsule::is_capsule(input.head);
+}
+
+// Its tensors hold the failure on purpose, so only its report counts.
+void show_report(const Input& input, Results& results) {
+  ReportData report = capsule::read(input.path).report;
+  for (Finding& finding : report.findings) {
+    const std::string sort = finding.message;
+    finding.notes.push_back({"from", input.name});
+    results.findings.add(std::move(finding), sort);
+  }
+  results.skipped = std::move(report.skipped);
+}
+
+}  // namespace
+
+std::vector<Reader> capsule_readers() { return {{"capsule", "", recognises, show_report}}; }
 
 }  // namespace whynan::scan

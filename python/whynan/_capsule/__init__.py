@@ -1,0 +1,1 @@
+"""Saves a failure as one file, and runs it again."""

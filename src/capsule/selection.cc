@@ -1,0 +1,99 @@
+#include "capsule/selection.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <deque>
+#include <set>
+
+#include "blame/harm.h"
+#include "numeric/dtype.h"
+
+namespace whynan::capsule {
+namespace {
+
+// Only the origin may take a capsule beyond this.
+constexpr std::uint64_t kUsualSize = std::uint64_t{64} << 20;
+constexpr std::size_t kMostLeadingOps = 8;
+
+class Chooser {
+ public:
+  explicit Chooser(const Trace& trace) : trace_(trace) {}
+
+  bool add(OpId id, std::uint64_t limit) {
+    std::uint64_t bytes = bytes_;
+    for (const Operand& input : trace_.op(id).inputs) {
+      const Value& value = trace_.value(input);
+      if (!values_.contains(input.value)) bytes += value.stats.count * size_of(value.dtype);
+    }
+    if (bytes > limit) return false;
+    for (const Operand& input : trace_.op(id).inputs) values_.insert(input.value);
+    bytes_ = bytes;
+    ops_.insert(id);
+    return true;
+  }
+
+  // The nearest first: an op that rounded to 0 is seldom far from the one that minded.
+  void add_leading_ops(OpId origin) {
+    std::size_t added = 0;
+    for (std::deque<OpId> queue{origin}; !queue.empty(); queue.pop_front()) {
+      for (const Operand& input : trace_.op(queue.front()).inputs) {
+        const std::optional<OpId> producer = trace_.value(input).producer;
+        if (!producer || ops_.contains(*producer) || !add(*producer, kUsualSize)) continue;
+        if (++added == kMostLeadingOps) return;
+        queue.push_back(*producer);
+      }
+    }
+  }
+
+  std::vector<OpId> ops() const { return {ops_.begin(), ops_.end()}; }
+
+ private:
+  const Trace& trace_;
+  std::set<OpId> ops_;
+  std::set<ValueId> values_;
+  std::uint64_t bytes_ = 0;
+};
+
+bool is_named_in(const ReportData& report, const Source& source) {
+  return !report.findings.empty() &&
+         std::ranges::any_of(report.findings.front().where, [&](const Place& place) {
+           return place.file == source.file && place.line == source.line;
+         });
+}
+
+}  // namespace
+
+Selection select_ops(const Trace& trace, const Sighting& sighting, const ReportData& report) {
+  const std::vector<blame::Origin> origins = blame::origins_of_harm(trace, sighting);
+  if (origins.empty()) return {};
+  const auto named = std::ranges::find_if(origins, [&](const blame::Origin& origin) {
+    return !origin.op || is_named_in(report, trace.op(*origin.op).source);
+  });
+  const blame::Origin& origin = named == origins.end() ? origins.front() : *named;
+  if (!origin.op && origin.path.empty()) return {};
+
+  const OpId first = origin.op ? *origin.op : origin.path.front();
+  Chooser chooser(trace);
+  if (!chooser.add(first, kSizeCap)) return {};
+  if (origin.op) chooser.add_leading_ops(first);
+  for (const OpId id : origin.path) {
+    if (!chooser.add(id, kUsualSize)) break;
+  }
+  return {chooser.ops(), first};
+}
+
+std::string tensor_name(ValueId value) { return fmt::format("value{}", value); }
+
+SavedOp describe_op(const Trace& trace, OpId id) {
+  const Op& op = trace.op(id);
+  SavedOp saved{.title = op.name, .result = {.error = op.error}};
+  if (!op.source.file.empty()) saved.place = fmt::format("{}:{}", op.source.file, op.source.line);
+  for (const ValueId output : op.outputs) {
+    saved.outputs.push_back(tensor_name(output));
+    saved.result.outputs.push_back(trace.value(output).stats);
+  }
+  return saved;
+}
+
+}  // namespace whynan::capsule
