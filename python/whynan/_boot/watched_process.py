@@ -1,4 +1,4 @@
-"""One Python process under `whynan run`: loads whynan along with torch, and leaves its results."""
+"""One Python process under `whynan run`: loads whynan with a framework, and leaves its results."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class TrainingStopped(SystemExit):
 class WatchedProcess:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._hook = ImportHook("torch", self.open_watcher)
+        self._hooks = [ImportHook(name, self.open_watcher) for name in ("torch", "tensorflow")]
         self._watcher: Watcher | None = None
         self._load_error = ""
         self._has_finished = False
@@ -38,12 +38,14 @@ class WatchedProcess:
     def start(self) -> None:
         atexit.register(self._finish)
         self._write_facts()
-        self._hook.arm()
+        for hook in self._hooks:
+            hook.arm()
 
     def open_watcher(self) -> None:
         if self._watcher is not None or self._load_error:
             return
-        self._hook.disarm()
+        for hook in self._hooks:
+            hook.disarm()
         try:
             self._watcher = _import_watcher()(lambda _: TrainingStopped(1), self._publish)
         except Exception as error:
