@@ -21,5 +21,6 @@ void bind_arrays(nb::module_& m);
 void bind_precision(nb::module_& m);
 void bind_targets(nb::module_& m);
 void bind_capsule(nb::module_& m);
+void bind_long_runs(nb::module_& m);
 
 }  // namespace whynan::bindings

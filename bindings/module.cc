@@ -20,4 +20,5 @@ NB_MODULE(_core, m) {
   bind_precision(m);
   bind_targets(m);
   bind_capsule(m);
+  bind_long_runs(m);
 }
