@@ -18,7 +18,6 @@ class Options:
     skips_bad_steps: bool = False
     state_path: str = ""
     saves_capsule: bool = False
-    capsule_path: str = ""  # Empty for the default name.
 
     def as_environment(self) -> dict[str, str]:
         return {FOLDER_VARIABLE: self.folder, OPTIONS_VARIABLE: json.dumps(asdict(self))}

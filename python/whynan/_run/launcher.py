@@ -7,11 +7,11 @@ import os
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from whynan import _boot, _core
 from whynan._boot.facts import encodable
+from whynan._capsule.publishing import publish_capsule, require_capsule_path
 from whynan._options import Options
 from whynan._run import child
 from whynan._run.output import JsonFile, RefusedError, write_text
@@ -28,7 +28,9 @@ def run(request: _core.Run) -> int:
 
     with child.signals_held() as mask:
         try:
-            report, code = _watch(_command_line(request.target, words), _options_of(request), mask)
+            if request.capsule_path:
+                require_capsule_path(request.capsule_path)
+            report, code = _watch(_command_line(request.target, words), request, mask)
         except RefusedError as refused:
             if json_file is not None:  # An earlier run's report must not pass for this one's.
                 json_file.write(_report_of_refusal(words[0], refused).to_json())
@@ -42,12 +44,12 @@ def run(request: _core.Run) -> int:
     return report.exit_status
 
 
-def _options_of(request: _core.Run) -> Options:
+def _options_of(request: _core.Run, folder: str) -> Options:
     return Options(
+        folder=os.path.abspath(folder),
         skips_bad_steps=request.skips_bad_steps,
         state_path=request.state_path and os.path.abspath(request.state_path),
         saves_capsule=request.saves_capsule,
-        capsule_path=request.capsule_path and os.path.abspath(request.capsule_path),
     )
 
 
@@ -66,20 +68,19 @@ def _command_line(target: _core.Target, words: list[str]) -> list[str]:
     return [sys.executable, *words]
 
 
-def _watch(command: list[str], options: Options, mask: set[int]) -> tuple[_core.Report, int]:
+def _watch(command: list[str], request: _core.Run, mask: set[int]) -> tuple[_core.Report, int]:
     try:
         folder = tempfile.mkdtemp(prefix="whynan-")
     except OSError as error:
         raise RefusedError(f"cannot make a temporary folder: {error}", "set TMPDIR") from error
     try:
-        options = replace(options, folder=os.path.abspath(folder))
-        code = child.wait_for(_start(command, options, mask))
-        processes = read_processes(Path(folder))
+        code = child.wait_for(_start(command, _options_of(request, folder), mask))
+        status, signal = (128 - code, child.signal_name(-code)) if code < 0 else (code, "")
+        report = _core.conclude_run(read_processes(Path(folder)), status, signal)
+        publish_capsule(report, request.capsule_path)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    if code < 0:
-        return _core.conclude_run(processes, 128 - code, child.signal_name(-code)), code
-    return _core.conclude_run(processes, code, ""), code
+    return report, code
 
 
 def _start(command: list[str], options: Options, mask: set[int]) -> int:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from whynan import _core
 from whynan._adapter import Host
 from whynan._boot.facts import describe_error
+from whynan._capsule.staging import investigate
 from whynan._torch import private
 from whynan._torch.incident import Incident, sighting_of
 from whynan._torch.intercept import Interceptor
@@ -66,8 +67,8 @@ class TorchAdapter:
         sighting.gradients_never_cleared = sighting.step > 1 and not training.are_gradients_cleared
         with warnings.catch_warnings(), private.eagerly():
             warnings.simplefilter("ignore")
-            found = _core.investigate(
-                Subject(incident, training, names).run, sighting, training.weights.history
+            found = investigate(
+                Subject(incident, training, names).run, sighting, training.weights.history, "torch"
             )
         self._findings = _core.merge_parts([self._findings, found])
         if found.verdict != "failing":

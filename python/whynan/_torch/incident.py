@@ -54,7 +54,7 @@ def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _c
         loss_scale=incident.loss_scale,
         earlier_faults=_earlier_faults(),
         threads=torch.get_num_threads(),
-        environment=_environment(),
+        environment=environment(),
     )
     if optimizer is not None:
         sighting.optimizer = type(optimizer).__name__
@@ -94,17 +94,17 @@ def _earlier_faults() -> list[_core.EarlierFault]:
     return faults
 
 
-def _environment() -> dict[str, str]:
-    environment = {
+def environment() -> dict[str, str]:
+    found = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cpu": f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
     }
     if "numpy" in sys.modules:
-        environment["numpy"] = sys.modules["numpy"].__version__
+        found["numpy"] = sys.modules["numpy"].__version__
     if torch.cuda.is_initialized():
-        environment["gpu"] = f"{torch.cuda.get_device_name()} (CUDA {torch.version.cuda})"
-    return environment
+        found["gpu"] = f"{torch.cuda.get_device_name()} (CUDA {torch.version.cuda})"
+    return found
 
 
 def _cpu_name() -> str:
