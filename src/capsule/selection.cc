@@ -70,7 +70,10 @@ Selection select_ops(const Trace& trace, const Sighting& sighting, const ReportD
   const auto named = std::ranges::find_if(origins, [&](const blame::Origin& origin) {
     return !origin.op || is_named_in(report, trace.op(*origin.op).source);
   });
-  const blame::Origin& origin = named == origins.end() ? origins.front() : *named;
+  blame::Origin origin = named == origins.end() ? origins.front() : *named;
+  if (!trace.ops.empty() && !trace.ops.back().error.empty()) {
+    origin.path.push_back(static_cast<OpId>(trace.ops.size()) - 1);
+  }
   if (!origin.op && origin.path.empty()) return {};
 
   const OpId first = origin.op ? *origin.op : origin.path.front();

@@ -56,6 +56,36 @@ TEST(Command, TheReportMayHaveAnyName) {
   }
 }
 
+TEST(Command, RunSaysWhatToDoAtABadStep) {
+  const auto plain = run_of({"run", "a.py", "--no-capsule"});
+  EXPECT_TRUE(plain.saves_capsule);
+  EXPECT_FALSE(plain.skips_bad_steps);
+
+  const auto run = run_of({"run", "--on-nan", "skip", "--no-capsule", "a.py"});
+  EXPECT_TRUE(run.skips_bad_steps);
+  EXPECT_FALSE(run.saves_capsule);
+  EXPECT_THAT(run.arguments, ElementsAre("a.py"));
+
+  const auto saving = run_of({"run", "--capsule", "c", "--save-state=s", "a.py"});
+  EXPECT_EQ(saving.capsule_path, "c");
+  EXPECT_EQ(saving.state_path, "s");
+
+  EXPECT_THAT(reply_to({"run", "--on-nan", "go", "a.py"}, 2),
+              HasSubstr("stop or skip, found 'go'"));
+  EXPECT_THAT(reply_to({"run", "--capsule", "c", "--no-capsule", "a.py"}, 2),
+              HasSubstr("excludes"));
+}
+
+TEST(Command, PrecisionTakesItsModelInAnyPlace) {
+  const auto precision = std::get<Precision>(parse(
+      Words{"precision", "--input", "a.npy", "--input", "b.npy", "m.onnx", "--dtype", "bf16"}));
+  EXPECT_EQ(precision.model, "m.onnx");
+  EXPECT_THAT(precision.inputs, ElementsAre("a.npy", "b.npy"));
+  EXPECT_EQ(precision.dtype, "bf16");
+  EXPECT_THAT(reply_to({"precision", "m.onnx", "--dtype", "fp8"}, 2),
+              AllOf(HasSubstr("fp16 or bf16"), HasSubstr("whynan precision --help")));
+}
+
 TEST(Command, HelpAndVersionSucceed) {
   EXPECT_THAT(reply_to({"--help"}, 0), AllOf(HasSubstr("run"), HasSubstr("explain")));
   EXPECT_THAT(reply_to({"run", "-h"}, 0), AllOf(HasSubstr("-m MODULE"), HasSubstr("--json FILE")));

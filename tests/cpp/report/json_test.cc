@@ -32,7 +32,11 @@ class RandomReports {
             .steps = below(1000),
             .evaluation_batches = below(3),
             .skipped = several([&] { return Skipped{text(), text(), flip()}; }),
-            .script_exit = maybe(below(256))};
+            .script_exit = maybe(below(256)),
+            .remarks = several([&] { return Note{text(), text()}; }),
+            .tables = several([&] { return table(); }),
+            .skipped_steps = several([&] { return integer(); }),
+            .capsule = text()};
   }
 
  private:
@@ -74,6 +78,10 @@ class RandomReports {
     return facts.at(below(facts.size()));
   }
 
+  Table table() {
+    return {text(), {text(), text()}, several([&] { return std::vector{fact(), fact()}; })};
+  }
+
   Place place() {
     return {.file = text(),
             .line = maybe(integer()),
@@ -86,6 +94,7 @@ class RandomReports {
             .op = text(),
             .transform = text(),
             .tensor = text(),
+            .node = text(),
             .rank = maybe(integer()),
             .note = text(),
             .excerpt = maybe(Excerpt{text(), below(200) - 5, below(200) - 5})};
@@ -100,7 +109,7 @@ class RandomReports {
             .where = several([&] { return place(); }),
             .notes = several([&] { return Note{text(), text()}; }),
             .facts = several([&] { return std::pair(std::to_string(--facts) + text(), fact()); }),
-            .fixes = several([&] { return Fix{text(), flip()}; })};
+            .fixes = several([&] { return Fix{text(), flip(), text()}; })};
   }
 
   std::mt19937_64 engine_;
@@ -115,18 +124,15 @@ bool is_same(const Fact& left, const Fact& right) {
 }
 
 bool is_same(const Finding& left, const Finding& right) {
-  const auto same_note = [](const Note& a, const Note& b) {
-    return a.label == b.label && a.text == b.text;
-  };
   const auto same_fix = [](const Fix& a, const Fix& b) {
-    return a.text == b.text && a.verified == b.verified;
+    return a.text == b.text && a.verified == b.verified && a.changed_line == b.changed_line;
   };
   const auto same_fact = [](const auto& a, const auto& b) {
     return a.first == b.first && is_same(a.second, b.second);
   };
   return left.rule == right.rule && left.role == right.role &&
          left.confidence == right.confidence && left.message == right.message &&
-         left.where == right.where && std::ranges::equal(left.notes, right.notes, same_note) &&
+         left.where == right.where && left.notes == right.notes &&
          std::ranges::equal(left.fixes, right.fixes, same_fix) &&
          std::ranges::equal(left.facts, right.facts, same_fact);
 }
@@ -140,6 +146,11 @@ TEST(Json, AnyReportSurvivesARoundTrip) {
     EXPECT_EQ(read.evaluation_batches, report.evaluation_batches);
     EXPECT_EQ(read.script_exit, report.script_exit);
     EXPECT_TRUE(read.skipped == report.skipped);
+    EXPECT_TRUE(read.remarks == report.remarks);
+    EXPECT_EQ(read.skipped_steps, report.skipped_steps);
+    EXPECT_EQ(read.capsule, report.capsule);
+    EXPECT_EQ(to_terminal({.tables = read.tables}, false),
+              to_terminal({.tables = report.tables}, false));
     EXPECT_TRUE(
         std::ranges::equal(read.findings, report.findings,
                            [](const Finding& a, const Finding& b) { return is_same(a, b); }));

@@ -158,6 +158,25 @@ TEST(Quote, ALongLineIsCutAroundItsMark) {
   EXPECT_EQ(quoted.text.substr(quoted.mark_column, quoted.mark_width), "log(x)");
 }
 
+TEST(Terminal, TablesAndRemarksComeBeforeTheVerdict) {
+  const ReportData report{.steps = 9,
+                          .remarks = {{"inputs", "random"}},
+                          .tables = {{"Headroom",
+                                      {"layer", "peak", "dead"},
+                                      {{"conv", 65504.0, false}, {"損", std::int64_t{7}, true}}}},
+                          .skipped_steps = {3, 5},
+                          .capsule = "a.capsule"};
+  EXPECT_EQ(to_terminal(report, false), R"(Headroom
+  layer      peak  dead
+  conv   6.55e+04  no
+  損            7  yes
+
+inputs: random
+saved: whynan replay a.capsule
+whynan: healthy (9 steps checked, 2 skipped)
+)");
+}
+
 TEST(Quote, OffsetsBeyondTheLineMarkAllOfIt) {
   const Quote quoted = quote({"  abc", 40, 50}, 80);
   EXPECT_EQ(quoted.mark_column, 2);
