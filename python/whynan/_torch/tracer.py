@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from whynan import _core
 from whynan._boot.facts import describe_error
+from whynan._capsule.keeping import Keeping
 from whynan._core import OpClass, OperandRole, Phase, Provenance
 from whynan._torch import op_evidence, op_table, private, tensors
 from whynan._torch.ledger import Ledger
+from whynan._torch.saved_ops import keep_call
 from whynan._torch.sources import Site, is_plumbing, site_from, source_of
 from whynan._torch.trees import map_leaves, tensors_in
 
@@ -102,6 +104,8 @@ class Tracer(private.TorchDispatchMode):
         op, inputs = None, []
         if self._records:
             op, inputs = self._open(name), self._inputs_of(name, schema, arguments)
+            if isinstance(self._experiment, Keeping):
+                keep_call(self._experiment, self.ledger, func, args, kwargs)
             op.uses_running_statistics = name == "batch_norm" and not arguments.get("training")
             if written:
                 # The evidence is gathered afterwards, from the operands as they were.
