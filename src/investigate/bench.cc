@@ -31,4 +31,11 @@ Outcome Bench::test(Experiment experiment) {
   return outcome_of(run(experiment));
 }
 
+Trial Bench::attempt(Experiment remedy) {
+  remedy.record_ops = false;
+  remedy.gradient_scale = baseline_.gradient_scale;
+  remedy.poison_new_memory = baseline_.poison_new_memory;
+  return subject_.attempt(remedy);
+}
+
 }  // namespace whynan

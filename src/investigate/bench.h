@@ -20,6 +20,8 @@ class Bench {
   Outcome outcome_of(const Trace& trace) const;
   // Runs `experiment` as cheaply as its outcome allows.
   Outcome test(Experiment experiment);
+  // Tries the changes of `remedy` on top of the baseline.
+  Trial attempt(Experiment remedy);
 
  private:
   Subject& subject_;

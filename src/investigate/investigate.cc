@@ -8,6 +8,7 @@
 #include "investigate/data.h"
 #include "investigate/repeats.h"
 #include "investigate/samples.h"
+#include "investigate/verify.h"
 #include "numeric/dtype.h"
 #include "rules/judge.h"
 
@@ -131,7 +132,9 @@ std::vector<Finding> investigate(Subject& subject, const Sighting& sighting,
   }
   choose_origin(bench, origins, inquiry);
   follow_up(bench, history, inquiry);
-  return rules::judge(inquiry);
+  std::vector<Finding> findings = rules::judge(inquiry);
+  if (!findings.empty()) verify_fixes(bench, history, inquiry, findings.front());
+  return findings;
 }
 
 }  // namespace whynan

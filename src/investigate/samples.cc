@@ -7,19 +7,6 @@
 namespace whynan {
 namespace {
 
-// The kept rows stay where they are and fill the other places in turn, so no shape changes.
-Outcome test_with_only(Bench& bench, int batch, int size, const std::vector<int>& kept) {
-  if (kept.empty()) return Outcome::kInconclusive;
-  Experiment experiment = bench.baseline();
-  experiment.batch = batch;
-  std::size_t next = 0;
-  for (int row = 0; row < size; ++row) {
-    const bool is_kept = std::ranges::binary_search(kept, row);
-    experiment.rows.push_back(is_kept ? row : kept[next++ % kept.size()]);
-  }
-  return bench.test(experiment);
-}
-
 // Narrows down to the one sample whose presence decides the failure, if there is one.
 std::optional<blame::Rows> bisect(Bench& bench, const Trace& trace, int batch) {
   const int size = trace.batch(batch).size;
@@ -64,13 +51,25 @@ std::pair<ValueId, Positions> telltale(const Trace& trace, const blame::Origin& 
 
 }  // namespace
 
-Outcome test_without(Bench& bench, const Trace& trace, const blame::Rows& suspects) {
-  const int size = trace.batch(suspects.batch).size;
+std::vector<int> rows_without(const Batch& batch, const blame::Rows& suspects) {
+  const auto is_kept = [&](int row) { return std::ranges::count(suspects.rows, row) == 0; };
   std::vector<int> kept;
-  for (int row = 0; row < size; ++row) {
-    if (std::ranges::find(suspects.rows, row) == suspects.rows.end()) kept.push_back(row);
+  for (int row = 0; row < batch.size; ++row) {
+    if (is_kept(row)) kept.push_back(row);
   }
-  return test_with_only(bench, suspects.batch, size, kept);
+  std::vector<int> rows;
+  std::size_t next = 0;
+  for (int row = 0; row < batch.size && !kept.empty(); ++row) {
+    rows.push_back(is_kept(row) ? row : kept[next++ % kept.size()]);
+  }
+  return rows;
+}
+
+Outcome test_without(Bench& bench, const Trace& trace, const blame::Rows& suspects) {
+  Experiment experiment = bench.baseline();
+  experiment.batch = suspects.batch;
+  experiment.rows = rows_without(trace.batch(suspects.batch), suspects);
+  return experiment.rows.empty() ? Outcome::kInconclusive : bench.test(experiment);
 }
 
 std::optional<blame::Rows> find_samples(Bench& bench, const Trace& trace,

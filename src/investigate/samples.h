@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "blame/origin.h"
 #include "blame/rows.h"
@@ -11,6 +12,10 @@ namespace whynan {
 // The samples that `origin` is due to. None when it is the batch as a whole, or no data at all.
 std::optional<blame::Rows> find_samples(Bench& bench, const Trace& trace,
                                         const blame::Origin& origin);
+
+// For `Experiment::rows`: the other rows stay where they are and fill the places of `suspects` in
+// turn, so no shape changes. Empty when no row is left.
+std::vector<int> rows_without(const Batch& batch, const blame::Rows& suspects);
 
 // Repeats the step with other samples of the batch in the place of `suspects`.
 Outcome test_without(Bench& bench, const Trace& trace, const blame::Rows& suspects);

@@ -69,6 +69,8 @@ struct Inquiry {
   }
   // The chain behind the operand whose size is at fault, if it is one.
   std::optional<blame::Climb> climb() const;
+  // The operand is a difference that is negative only in its last digits.
+  bool is_rounding_residue() const;
 };
 
 }  // namespace whynan::rules

@@ -99,6 +99,35 @@ _IGNORES_FIRST = re.compile(
 )
 
 
+DIVISIONS = ("div", "divide", "true_divide", "truediv")
+# The functions that a program calls for an op, where they have other names: first those that take
+# the op's operands in the op's order, then the rest.
+_FUNCTIONS = {
+    "div": DIVISIONS,
+    "reciprocal": ("rdiv", "rtruediv"),
+    "mul": ("multiply",),
+    "sub": ("subtract",),
+    "nll_loss": ("cross_entropy",),
+    "inv": ("inverse",),
+    **{name: (f"arc{name[1:]}",) for name in ("acos", "asin", "atanh", "acosh", "atan2")},
+}
+_CALLERS = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot"], ("matmul", "einsum", "linear")),
+    "addmm": ("linear",),
+    "convolution": ("conv1d", "conv2d", "conv3d"),
+    "pow": ("square",),
+    "vector_norm": ("norm",),
+    "mean": ("l1_loss",),
+}
+
+
+def runs_op(function: str, op: str, *, with_its_operands: bool) -> bool:
+    """Both names are clean."""
+    if function == op or function in _FUNCTIONS.get(op, ()):
+        return True
+    return not with_its_operands and function in _CALLERS.get(op, ())
+
+
 def clean_name(name: str) -> str:
     for pattern, replacement in _SPELLINGS:
         name = pattern.sub(replacement, name)

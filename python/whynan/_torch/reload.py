@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Reloader:
         self._generators = loading.generators_of(load.dataset, load.collate)
         # By position in the fetch, the random state that each sample started from.
         self._starts: dict[int, randomness.Saved] = {}
+        self._codes: dict[tuple[str, int], CodeType] = {}
 
     def find_order(self) -> None:
         load = self._load
@@ -59,6 +61,7 @@ class Reloader:
                 )
             except Exception as raised:
                 error = describe_error(raised)
+        self._codes.update(tracer.codes)
         found = list(trees.leaves(batch))
         fields = [(load.field_of(path, tuple(tensor.shape)), tensor) for path, tensor in found]
         trace = tracer.trace([(field.name, tensor) for field, tensor in fields])
@@ -67,6 +70,33 @@ class Reloader:
         if not experiment.rows and not error:
             trace.changed_rows = sorted(self._changed_rows(dict(found)))
         return trace
+
+    def code_at(self, source: _core.Source) -> CodeType | None:
+        """The function of a statement that an earlier reload ran."""
+        return self._codes.get((source.file, source.line))
+
+    def replacements(self, rows: list[int]) -> dict[int, torch.Tensor]:
+        """By the id of each tensor of the batch, the same field of a new batch of these rows."""
+        load, fetch = self._load, self._fetch
+        with randomness.left_as_found(self._generators):
+            self._set_randomness(_core.Experiment())
+            samples = [self._read(position) for position in range(len(fetch.indices))]
+            if rows:
+                samples = [
+                    self._other_sample()
+                    if row == _core.OTHER_SAMPLE
+                    else samples[self._position_of(row)]
+                    for row in rows
+                ]
+            batch = dict(trees.leaves(load.collate(samples if fetch.is_batched else samples[0])))
+        seen = ((path, weak()) for path, weak in load.leaves)
+        return {
+            id(tensor): batch[path].to(tensor.device) for path, tensor in seen if tensor is not None
+        }
+
+    def _other_sample(self) -> Any:
+        index = self._fetch.indices[0]
+        return self._read_index(index - 1 if index > 0 else index + 1)
 
     def _set_randomness(self, experiment: _core.Experiment) -> None:
         if experiment.seed is not None:
@@ -96,7 +126,10 @@ class Reloader:
         return tracer.load(row, lambda: self._read(position))
 
     def _read(self, position: int) -> Any:
-        dataset, index = self._load.dataset, self._fetch.indices[position]
+        return self._read_index(self._fetch.indices[position])
+
+    def _read_index(self, index: Any) -> Any:
+        dataset = self._load.dataset
         if self._fetch.is_batched and getattr(dataset, "__getitems__", None):
             return dataset.__getitems__([index])[0]
         return dataset[index]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,18 +11,25 @@ import torch
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._core import Provenance
+from whynan._core import Phase, Provenance
 from whynan._torch import private, randomness, tensors
 from whynan._torch.batches import Batches, Membership
 from whynan._torch.modules import unwrapped
 from whynan._torch.recording import Aim, Recording, maker_of, phases_of
 from whynan._torch.sources import source_of
-from whynan._torch.tape import FROZEN, Carried, Entry, Frozen, Gradient, Made, outside_tensor
+from whynan._torch.tape import (
+    FROZEN,
+    Carried,
+    Entry,
+    Frozen,
+    Gradient,
+    Made,
+    autocast_types,
+    outside_tensor,
+)
 from whynan._torch.tracer import CannotRepeatError, Tracer
 from whynan._torch.trees import map_leaves, tensors_in
 from whynan._torch.weights import Weights, leaves_behind, parameters_of
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 @contextmanager
@@ -33,7 +40,7 @@ def neutral_modes(experiment: _core.Experiment, generators: list[Any]) -> Iterat
         stack.enter_context(randomness.left_as_found(generators))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+        for device in autocast_types():
             stack.enter_context(torch.autocast(device, enabled=False))
         if experiment.one_thread:
             torch.set_num_threads(1)
@@ -57,6 +64,7 @@ class Replay:
     ) -> None:
         self._recording = recording
         self._experiment = experiment
+        self._rows = experiment.rows
         self._batches = batches
         self._weights = weights
         self._names = names
@@ -85,8 +93,7 @@ class Replay:
         error = ""
         if self._hidden:
             self._tracer.on_output = self._note_lookalike
-        generators = [generator for entry in entries for generator, _ in _randomness_of(entry)]
-        with neutral_modes(self._experiment, generators), self._tracer.undoing_writes():
+        with self._as_found():
             try:
                 for entry in entries:
                     self._play(entry)
@@ -101,12 +108,25 @@ class Replay:
             trace.landmarks = list(self._landmarks())
         return trace
 
+    @contextmanager
+    def _as_found(self, further: Sequence[Entry] = ()) -> Iterator[None]:
+        entries = [*self._recording.entries, *further]
+        generators = [generator for entry in entries for generator, _ in _randomness_of(entry)]
+        with neutral_modes(self._experiment, generators), self._tracer.undoing_writes():
+            yield
+
+    def _call(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        return call(function, args, kwargs)
+
     def _play(self, entry: Entry) -> None:
         thaw = partial(self._thaw, entry)
         args = [map_leaves(thaw, FROZEN, item) for item in entry.args]
         kwargs = {name: map_leaves(thaw, FROZEN, item) for name, item in entry.kwargs.items()}
         is_last = entry is self._recording.entries[-1]
-        self._tracer.site, self._tracer.phase = entry.site, self._phases[entry.serial]
+        self._tracer.site, self._tracer.phase = (
+            entry.site,
+            self._phases.get(entry.serial, Phase.LOSS),
+        )
         may_fail = self._recording.aim is Aim.ERROR and is_last
         call = self._tracer.call_to_fail if may_fail else self._tracer.call
         function = entry.function
@@ -115,7 +135,7 @@ class Replay:
                 is_aim = self._recording.aim is Aim.STATISTICS and is_last
                 stack.enter_context(entry.snapshot.applied(mend_statistics=is_aim))
                 function = unwrapped(function)
-                self._describe_state(entry.snapshot.parts)
+                self._meet_state(entry.snapshot.parts)
             elif entry.kind.is_backward:
                 stack.enter_context(self._collecting_gradients(tensors_in(args[0])))
             stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
@@ -123,7 +143,7 @@ class Replay:
                 for device, dtype in (entry.autocast or {}).items():
                     stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             randomness.restore(_randomness_of(entry))
-            result = call(function, args, kwargs)
+            result = self._call(call, function, args, kwargs)
             if entry.snapshot is not None and is_aim:
                 self._targets += [b for n, b in function.named_buffers() if "running_" in n]
         if result is None and entry.written is not None:
@@ -236,7 +256,7 @@ class Replay:
         self, tensor: torch.Tensor, membership: Membership, loaded: torch.Tensor | None = None
     ) -> torch.Tensor:
         batch, field = membership
-        rows = self._experiment.rows if self._experiment.batch == batch else []
+        rows = self._rows if self._experiment.batch == batch else []
         if rows and field.axis is not None:
             index = torch.tensor(rows, device=tensor.device)
             chosen = tensor.detach().index_select(field.axis, index)
@@ -253,7 +273,7 @@ class Replay:
         self._ledger.describe(tensor, describe)
         return tensor
 
-    def _describe_state(self, parts: list[torch.nn.Module]) -> None:
+    def _meet_state(self, parts: list[torch.nn.Module]) -> None:
         for part in parts:
             prefix = self._names.get(id(part), "")
             parameters, buffers = private.own_tensors(part)

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -71,6 +71,8 @@ class _Scope:
 
 class StatementTracer:
     def __init__(self, dataset: Any, sought: float | None) -> None:
+        # By file and line, the function that each statement belongs to.
+        self.codes: dict[tuple[str, int], CodeType] = {}
         self._sought = sought
         self._kinds = arrays.array_kinds()
         self._stored = sorted(map(arrays.span_of, arrays.stored_in(dataset)))
@@ -202,6 +204,8 @@ class StatementTracer:
         lines = sources.statement_at(file, frame.f_lineno)
         text = "".join(linecache.getline(file, line) for line in range(lines[0], lines[1] + 1))
         statement = _Statement(lines, text, sources.source_at(file, lines[0]), {})
+        for line in range(lines[0], lines[1] + 1):
+            self.codes[statement.source.file, line] = frame.f_code
         variables, keys = frame.f_locals, set(_QUOTED.findall(text))
         for name in dict.fromkeys(_NAMES.findall(text)):
             owner, _, attribute = name.partition(".")

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.utils.data import default_collate
 
 from whynan import _core
 from whynan._core import Action
+from whynan._torch import recode
 from whynan._torch.batches import Batches
 from whynan._torch.incident import Incident, Update, is_distributed
 from whynan._torch.loading import Load
-from whynan._torch.recording import Recording
+from whynan._torch.recording import Aim, Recording
 from whynan._torch.reload import Reloader
+from whynan._torch.remainder import remainder_of
 from whynan._torch.replay import Replay
+from whynan._torch.tracer import CannotRepeatError
 from whynan._torch.training import Training
-from whynan._torch.update import repeat_update
+from whynan._torch.trial import WholeStep, holding
+from whynan._torch.update import attempt_update, repeat_update
 
 
 class Subject:
@@ -41,8 +44,66 @@ class Subject:
             return repeat_update(subject, incident.tensor, name, incident.site, experiment)
         if not isinstance(subject, Recording):
             return _core.Trace(gaps=["the step that did it was not seen"])
-        with _as_they_were(incident.weights):
+        with holding(incident.weights):
             return self._replay(subject, experiment)
+
+    def attempt(self, experiment: _core.Experiment) -> _core.Trial:
+        subject = self._incident.subject
+        try:
+            if isinstance(subject, Update):
+                return attempt_update(subject, experiment)
+            if isinstance(subject, Recording) and not experiment.optimizer_settings:
+                return self._attempt_step(subject, experiment)
+        except Exception:  # The user's loading code, or ours; neither may cost the diagnosis.
+            pass
+        return _core.Trial(is_refused=True)
+
+    def _attempt_step(self, recording: Recording, experiment: _core.Experiment) -> _core.Trial:
+        incident, training = self._incident, self._training
+        batches = self._batches[id(recording)]
+        load = None if experiment.batch is None else batches.found[experiment.batch].load
+        reloaded, line = self._changed_batch(load, experiment)
+        if line:
+            experiment.patches = []
+        is_cut_short = recording.aim in (Aim.ERROR, Aim.STATISTICS)
+        remainder = remainder_of(recording, training.tape, training.loads) if is_cut_short else None
+        step = WholeStep(incident, recording, experiment, batches, training.weights, remainder)
+        with holding(incident.weights):
+            trial = step.attempt(reloaded)
+        trial.changed_line = trial.changed_line or line
+        return trial
+
+    def _changed_batch(
+        self, load: Load | None, experiment: _core.Experiment
+    ) -> tuple[dict[int, torch.Tensor], str]:
+        """The batch loaded again, if the experiment needs that, and the line that was changed."""
+        guard = (
+            experiment.patches[0] if experiment.patches and experiment.batch is not None else None
+        )
+        statement = guard.source if guard else experiment.without_transform
+        is_reloadable = load is not None and load.is_reloadable and not self._incident.tolerated
+        if load is None or not is_reloadable:
+            if statement is not None or _core.OTHER_SAMPLE in experiment.rows:
+                raise CannotRepeatError("the batch cannot be loaded again")
+            return {}, ""
+        # Rows cannot be swapped in what a collate function has padded or joined.
+        is_stacked = load.collate is default_collate and _core.OTHER_SAMPLE not in experiment.rows
+        if statement is None and is_stacked:
+            return {}, ""
+        reloader, line = self._reloader_of(load), ""
+        change: AbstractContextManager[None] = nullcontext()
+        if statement is not None:
+            code = reloader.code_at(statement)
+            if code is None:
+                raise CannotRepeatError("the statement did not run")
+            line = recode.guarded_line(guard) if guard else ""
+            change = (
+                recode.with_line(code, statement.line, line)
+                if line
+                else recode.handing_its_input_on(code, statement.line)
+            )
+        with change:
+            return reloader.replacements(experiment.rows), line
 
     def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:
         training = self._training
@@ -80,15 +141,3 @@ class Subject:
             and load not in self._reloaders
         ):
             self._reloader_of(load).find_order()
-
-
-@contextmanager
-def _as_they_were(weights: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
-    present = [weight.data for weight, _ in weights]
-    try:
-        for weight, earlier in weights:
-            weight.data = earlier
-        yield
-    finally:
-        for (weight, _), data in zip(weights, present):
-            weight.data = data

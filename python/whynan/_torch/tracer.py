@@ -75,6 +75,10 @@ class Tracer(private.TorchDispatchMode):
                 for tensor, content in reversed(self._backups):
                     tensor.data.copy_(content)
 
+    def current_site(self) -> Site | None:
+        """The line of the user's code that the running call is at."""
+        return self._locate()[0] or self.site
+
     def trace(self, targets: list[torch.Tensor]) -> _core.Trace:
         ids = [self.ledger.read(target) for target in targets]
         return _core.Trace(values=self.ledger.values, ops=self.ledger.ops, targets=ids)
@@ -229,7 +233,7 @@ class Tracer(private.TorchDispatchMode):
         return inputs
 
     def _describe_literal(self, value: _core.Value, tensor: torch.Tensor) -> None:
-        value.source = source_of(self._locate()[0] or self.site)
+        value.source = source_of(self.current_site())
         if tensor.dim() == 0:
             value.provenance = Provenance.CONSTANT
 

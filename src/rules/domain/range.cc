@@ -1,9 +1,6 @@
 #include <fmt/format.h>
 
-#include <cmath>
-
 #include "blame/ancestry.h"
-#include "numeric/dtype.h"
 #include "rules/rule.h"
 #include "rules/wording.h"
 
@@ -11,13 +8,6 @@ namespace whynan::rules {
 namespace {
 
 using Kind = blame::Mechanism::Kind;
-
-// A difference that is negative only in its last digits would be 0 or more in exact arithmetic.
-bool is_rounding_residue(const Trace& trace, const Op& op, double element) {
-  if (op.op_class != OpClass::kSubtract && op.op_class != OpClass::kAdd) return false;
-  const Value& side = trace.value(op.inputs.front());
-  return std::abs(element) < 16 * epsilon_of(side.dtype) * side.peak();
-}
 
 // Names the op that made the operand, or the field or tensor that it is.
 const Op* relate_maker(const Trace& trace, ValueId operand, const std::string& note,
@@ -44,7 +34,7 @@ std::optional<Finding> check_negative(const Inquiry& inquiry) {
       .fixes = {
           {"Find out why the argument is negative. If it may be, clamp it or transform it."}}};
   const Op* maker = relate_maker(trace, *mechanism.operand, "computed here", finding);
-  if (maker && is_rounding_residue(trace, *maker, mechanism.element)) {
+  if (maker && inquiry.is_rounding_residue()) {
     finding.notes.push_back(
         {"why", fmt::format("two numbers of up to {} cancel, and only rounding error is left",
                             number(trace.value(maker->inputs.front()).peak()))});

@@ -1,0 +1,186 @@
+"""Plays a step as a whole, from its batch to its gradients, with a remedy in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from whynan import _core
+from whynan._boot.facts import describe_error
+from whynan._core import Harm
+from whynan._torch import private, tensors
+from whynan._torch.batches import Batches
+from whynan._torch.incident import Incident, is_distributed
+from whynan._torch.patching import Patcher
+from whynan._torch.recording import Aim, Recording
+from whynan._torch.remainder import Remainder
+from whynan._torch.replay import Replay
+from whynan._torch.spelling import changed_line
+from whynan._torch.tape import Entry, Frozen, outside_tensor
+from whynan._torch.tracer import CannotRepeatError
+from whynan._torch.weights import Weights, leaves_behind
+
+_FRESH_DEVIATION = 0.02
+
+
+class WholeStep(Replay):
+    def __init__(
+        self,
+        incident: Incident,
+        recording: Recording,
+        experiment: _core.Experiment,
+        batches: Batches,
+        weights: Weights,
+        remainder: Remainder | None,
+    ) -> None:
+        super().__init__(
+            remainder.recording if remainder else recording, experiment, batches, weights, {}
+        )
+        self._incident = incident
+        self._remainder = remainder
+        self._patcher = Patcher(experiment, self._tracer.current_site)
+        self._initialised = ExitStack()
+        self._reloaded: dict[int, torch.Tensor] = {}
+
+    def attempt(self, reloaded: dict[int, torch.Tensor]) -> _core.Trial:
+        """`reloaded` holds, by id, what takes the place of the tensors of a batch."""
+        self._reloaded = reloaded
+        if reloaded:
+            self._rows = []
+        trial = _core.Trial()
+        with self._as_found(self._remainder.entries if self._remainder else []), self._initialised:
+            try:
+                self._fill(trial)
+            except CannotRepeatError:
+                trial.is_refused = True
+            except (Exception, SystemExit) as raised:
+                trial.error = describe_error(raised)
+        trial.is_refused |= not self._patcher.made_every_change
+        if not trial.is_refused:
+            trial.changed_line = changed_line(self._patcher.uses)
+        return trial
+
+    def _fill(self, trial: _core.Trial) -> None:
+        recording, harm = self._recording, self._incident.harm
+        last = recording.entries[-1:]
+        for entry in recording.entries[: -1 if recording.aim is Aim.GRADIENTS else None]:
+            self._play(entry)
+        results = list(self._targets) if recording.aim is Aim.STATISTICS else []
+        if self._remainder is not None:
+            ends = [self._play_remainder(self._remainder)]
+        elif recording.aim is Aim.GRADIENTS:
+            ends = [self._thaw(None, each) for each in last[0].inputs]
+        elif recording.aim is Aim.TENSORS:
+            ends = [self._thaw(None, each) for each in recording.targets]
+        else:
+            ends = [each for entry in last for each in self._results[entry.serial]]
+        if recording.aim is Aim.TENSORS and harm in (Harm.GRADIENT, Harm.WEIGHTS):
+            self._fill_from_own_gradients(trial, ends)
+            return
+        losses = [each for each in ends if each.numel() == 1 and each.is_floating_point()]
+        if recording.aim is Aim.GRADIENTS and len(losses) < len(ends):
+            raise CannotRepeatError("the backward pass began at no loss")
+        if recording.aim in (Aim.ERROR, Aim.STATISTICS):
+            losses = [each for each in losses if each.requires_grad][:1]
+        trial.results = list(map(tensors.stats_of, results if losses else [*results, *ends]))
+        if losses:
+            loss = torch.stack([each.reshape(()) for each in losses]).sum()
+            trial.loss = float(loss.detach()) / (self._incident.loss_scale or 1)
+            if loss.requires_grad and not tensors.is_bad(loss):
+                trial.gradients = list(map(tensors.stats_of, self._gradients_of(loss)))
+
+    def _fill_from_own_gradients(self, trial: _core.Trial, ends: list[torch.Tensor]) -> None:
+        """The script calls `autograd.grad` itself, or computes with the gradients."""
+        for entry in self._recording.entries:
+            if entry.kind.differentiates and entry.inputs:
+                loss = self._thaw(None, entry.inputs[0])
+                if loss.numel() == 1:
+                    trial.loss = float(loss.detach())
+                    trial.gradients = list(map(tensors.stats_of, self._results[entry.serial]))
+        trial.results = list(map(tensors.stats_of, ends))
+
+    def _play_remainder(self, remainder: Remainder) -> torch.Tensor:
+        for serial, twin in remainder.twins.items():
+            self._results[serial] = self._results[twin.serial]
+            if twin.serial in self._from_batch:
+                self._from_batch.add(serial)
+        for entry in remainder.entries:
+            self._play(entry)
+        return self._thaw(None, remainder.loss)
+
+    def _gradients_of(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """Unlike `backward`, `grad` wakes no hook that would update weights or other processes."""
+        weights = [leaf for leaf in leaves_behind([loss]) if self._is_weight(leaf)]
+        start = torch.full_like(loss, self._experiment.gradient_scale)
+        options = {"retain_graph": True, "allow_unused": True}
+        try:
+            found = (
+                self._call(self._tracer.call, torch.autograd.grad, (loss, weights, start), options)
+                if weights
+                else ()
+            )
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error) or is_distributed():
+                raise
+            self._targets = []
+            with self._collecting_gradients([loss]):
+                self._call(self._tracer.call, torch.autograd.backward, (loss,), {})
+            found = self._targets
+        return [gradient for gradient in found if gradient is not None]
+
+    def _call(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if self._incident.harm is Harm.EVALUATION:
+                stack.enter_context(torch.enable_grad())  # To see that the fix leaves them alive.
+            if self._patcher.is_needed:
+                stack.enter_context(self._patcher)
+            return call(function, args, kwargs)
+
+    def _thaw(self, consumer: Entry | None, frozen: Frozen) -> torch.Tensor:
+        if self._remainder is not None:
+            frozen = self._remainder.fields.get(id(outside_tensor(frozen)), frozen)
+        return super()._thaw(consumer, frozen)
+
+    def _stand_in_for(self, frozen: Frozen, original: torch.Tensor) -> torch.Tensor:
+        if id(original) in self._reloaded:
+            self._from_batch.add(id(original))
+            return self._reloaded[id(original)]
+        if self._is_weight(original):
+            self._initialise("", original, is_weight=True)
+        tensor = super()._stand_in_for(frozen, original)
+        return tensor.clone() if tensor.is_inference() else tensor
+
+    def _meet_state(self, parts: list[torch.nn.Module]) -> None:
+        for part in parts if self._experiment.initialise_bad_state else ():
+            for table, is_weight in zip(private.own_tensors(part), (True, False)):
+                for name, tensor in table.items():
+                    if tensor is not None:
+                        self._initialise(name, tensor, is_weight=is_weight)
+
+    def _initialise(self, name: str, tensor: torch.Tensor, *, is_weight: bool) -> None:
+        if not self._experiment.initialise_bad_state or not tensors.is_bad(tensor):
+            return
+        if is_weight:
+            drawn = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+            fresh = (_FRESH_DEVIATION * drawn).to(tensor)
+        elif name.startswith("running_") or tensor.isnan().any():
+            fresh = torch.full_like(tensor, name == "running_var")
+        else:
+            return  # A mask.
+        self._initialised.enter_context(holding([(tensor, fresh)]))
+
+
+@contextmanager
+def holding(contents: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
+    """For pairs of a tensor and what it is to hold in this block."""
+    present = [tensor.data for tensor, _ in contents]
+    try:
+        for tensor, content in contents:
+            tensor.data = content
+        yield
+    finally:
+        for (tensor, _), data in zip(contents, present):
+            tensor.data = data

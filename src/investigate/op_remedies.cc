@@ -1,0 +1,293 @@
+#include "investigate/op_remedies.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "numeric/dtype.h"
+
+namespace whynan {
+namespace {
+
+using Kind = Patch::Kind;
+
+constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+
+// An operand of an op, by its position.
+struct Argument {
+  const Trace& trace;
+  OpId op;
+  int position;
+
+  const Value& value() const {
+    return trace.value(trace.op(op).inputs.at(static_cast<std::size_t>(position)));
+  }
+
+  std::string title() const {
+    const Op& user = trace.op(op);
+    if (user.op_class == OpClass::kDivide && std::cmp_equal(position + 1, user.inputs.size())) {
+      return "the divisor";
+    }
+    const bool is_only = user.inputs.size() == 1 || user.op_class == OpClass::kPower;
+    return fmt::format("the {} of `{}`", is_only ? "argument" : "operand", user.name);
+  }
+
+  Remedy remedy(std::string action, Patch patch) const {
+    patch.operand = position;
+    return {.action = std::move(action), .experiment = {.patches = {std::move(patch)}}};
+  }
+
+  Remedy changed(Kind kind, double amount, std::string action) const {
+    Patch patch = patch_of(trace, op, kind);
+    patch.amount = amount;
+    return remedy(std::move(action), std::move(patch));
+  }
+
+  Remedy clamped(double low, double high) const {
+    Patch patch = patch_of(trace, op, Kind::kClamp);
+    patch.low = low;
+    patch.high = high;
+    const std::string range = high == kUnbounded   ? fmt::format("to at least {}", low)
+                              : low == -kUnbounded ? fmt::format("to at most {}", high)
+                                                   : fmt::format("between {} and {}", low, high);
+    return remedy(fmt::format("clamp {} {}", title(), range), std::move(patch));
+  }
+};
+
+template <class Test>
+std::optional<Argument> argument_that(const Trace& trace, OpId op, const Test& test) {
+  const std::vector<Operand>& inputs = trace.op(op).inputs;
+  const auto found = std::ranges::find_if(inputs, test);
+  if (found == inputs.end()) return {};
+  return Argument{trace, op, static_cast<int>(found - inputs.begin())};
+}
+
+std::optional<Argument> critical_argument(const Trace& trace, OpId op) {
+  const bool has_one = trace.op(op).operand(OperandRole::kCritical) != nullptr;
+  return argument_that(trace, op, [&](const Operand& input) {
+    return !has_one || input.role == OperandRole::kCritical;
+  });
+}
+
+// Half-precision inputs may give a float32 result, and the other way round.
+DType narrowest_type(const Argument& argument) {
+  const Op& op = argument.trace.op(argument.op);
+  const DType given = argument.value().dtype;
+  if (op.outputs.empty() || is_half(given)) return given;
+  return argument.trace.value(op.outputs.front()).dtype;
+}
+
+Remedy complete(Remedy remedy) {
+  remedy.is_complete = true;
+  return remedy;
+}
+
+Remedy off_zero(const Argument& argument) {
+  const double epsilon = guard_epsilon(narrowest_type(argument));
+  const bool takes_negatives = argument.trace.op(argument.op).op_class == OpClass::kDivide;
+  if (argument.value().stats.min < 0 && !takes_negatives) {
+    return argument.clamped(epsilon, kUnbounded);
+  }
+  return complete(argument.changed(Kind::kShift, epsilon,
+                                   fmt::format("add {} to {}", epsilon, argument.title())));
+}
+
+std::optional<Remedy> inside_interval(const Argument& argument) {
+  const Op& op = argument.trace.op(argument.op);
+  // Round numbers whose distance from 1 the type can hold.
+  const bool is_coarse = is_half(argument.value().dtype);
+  const double below_one = is_coarse ? 0.99 : 0.999999;
+  const double above_one = is_coarse ? 1.01 : 1.000001;
+  if (is_named(op, {"acos", "asin", "atanh", "erfinv"})) {
+    return complete(argument.clamped(-below_one, below_one));
+  }
+  if (is_named(op, {"logit", "special_ndtri"})) {
+    return complete(argument.clamped(is_coarse ? 0.01 : 1e-6, below_one));
+  }
+  if (is_named(op, {"log1p"})) return argument.clamped(-below_one, kUnbounded);
+  if (is_named(op, {"acosh"})) return argument.clamped(above_one, kUnbounded);
+  return {};
+}
+
+std::optional<Remedy> with_jitter(const Argument& matrix) {
+  const double peak = matrix.value().peak();
+  const double exponent = (peak > 0 ? std::ceil(std::log10(peak)) : 0) - 4;
+  const double jitter = exponent < 0 ? 1 / std::pow(10, -exponent) : std::pow(10, exponent);
+  return matrix.changed(Kind::kShiftDiagonal, jitter,
+                        fmt::format("add {} to the diagonal of the matrix", jitter));
+}
+
+bool is_mean_of_nothing(const Trace& trace, const Op& op) {
+  if (op.forward || op.inputs.empty() || op.outputs.empty()) return false;
+  if (!trace.value(op.outputs.front()).has_nan()) return false;
+  if (op.op_class == OpClass::kClassLoss) return true;
+  return op.is({OpClass::kMean, OpClass::kElementLoss, OpClass::kBinaryLoss}) &&
+         trace.value(op.inputs.front()).stats.count == 0;
+}
+
+}  // namespace
+
+bool is_named(const Op& op, std::initializer_list<std::string_view> names) {
+  const auto lower = [](char letter) { return std::tolower(static_cast<unsigned char>(letter)); };
+  return std::ranges::any_of(names, [&](std::string_view name) {
+    return std::ranges::equal(op.name, name, {}, lower, lower);
+  });
+}
+
+Patch patch_of(const Trace& trace, OpId op, Kind kind) {
+  return {.kind = kind, .op = op, .name = trace.op(op).name, .source = trace.op(op).source};
+}
+
+bool holds_same_expression(const std::vector<Patch>& patches, const Patch& patch) {
+  return std::ranges::any_of(patches, [&](const Patch& other) {
+    return other.source == patch.source && other.name == patch.name;
+  });
+}
+
+double guard_epsilon(DType dtype) { return dtype == DType::kF16 ? 1e-4 : 1e-8; }
+
+std::optional<Remedy> guard(const Trace& trace, OpId op) {
+  const auto argument = critical_argument(trace, op);
+  if (!argument) return {};
+  switch (trace.op(op).op_class) {
+    case OpClass::kLog:
+    case OpClass::kRoot:
+    case OpClass::kPower:
+    case OpClass::kDivide:
+      return off_zero(*argument);
+    case OpClass::kLength:
+      if (!is_named(trace.op(op), {"atan2", "hypot"})) return {};
+      return argument->changed(
+          Kind::kShift, guard_epsilon(narrowest_type(*argument)),
+          fmt::format("add {} to the first argument of `{}`",
+                      guard_epsilon(narrowest_type(*argument)), trace.op(op).name));
+    case OpClass::kBounded:
+      return inside_interval(*argument);
+    case OpClass::kFactorise:
+      return with_jitter(*argument);
+    case OpClass::kExp:
+      // Its square must fit too, in a formula or in the derivative of a quotient.
+      return argument->clamped(-kUnbounded, narrowest_type(*argument) == DType::kF16 ? 5 : 40);
+    default:
+      return {};
+  }
+}
+
+Remedies guards_of_statement(const Trace& reload, OpId statement) {
+  const Op& op = reload.op(statement);
+  const bool is_narrow = std::ranges::any_of(
+      op.outputs, [&](ValueId id) { return reload.value(id).dtype == DType::kF16; });
+  const double epsilon = guard_epsilon(is_narrow ? DType::kF16 : DType::kF32);
+  const auto guess = [&](const char* name, Kind kind, int operand, const std::string& change) {
+    const Patch patch{.kind = kind,
+                      .op = statement,
+                      .name = name,
+                      .source = op.source,
+                      .operand = operand,
+                      .low = 0,
+                      .amount = epsilon};
+    return Remedy{.action = fmt::format("{} in {}", change, op.transform),
+                  .experiment = {.patches = {patch}},
+                  .is_complete = true,
+                  .tests_the_diagnosis = false};
+  };
+  return {
+      guess("div", Kind::kShift, 1, fmt::format("add {} to the divisor", epsilon)),
+      guess("log", Kind::kShift, 0, fmt::format("add {} to the argument of `log`", epsilon)),
+      guess("sqrt", Kind::kClamp, 0, "clamp the argument of `sqrt` to at least 0"),
+      guess("pow", Kind::kClamp, 0, "clamp the base of the power to at least 0"),
+  };
+}
+
+std::optional<Remedy> divide_by_at_least_one(const Trace& trace, OpId op) {
+  const auto count = critical_argument(trace, op);
+  if (!count) return {};
+  // A soft count may be below 1 and yet be meant.
+  const Stats& stats = count->value().stats;
+  if (stats.min < 0 || stats.min_nonzero_abs < 1) return off_zero(*count);
+  return complete(count->clamped(1, kUnbounded));
+}
+
+std::optional<Remedy> guard_mean(const Trace& trace, OpId op) {
+  if (!is_mean_of_nothing(trace, trace.op(op))) return {};
+  Remedy remedy{.action = "divide the sum by `max(count, 1)`, in place of the mean",
+                .experiment = {.patches = {patch_of(trace, op, Kind::kGuardedMean)}},
+                .is_complete = true};
+  const Source& line = trace.op(op).source;
+  for (OpId id = op; std::cmp_less(id, trace.ops.size()); ++id) {
+    const Op& other = trace.op(id);
+    if (other.source.file != line.file || other.source.line != line.line) continue;
+    if (other.op_class == OpClass::kClassLoss || !is_mean_of_nothing(trace, other)) continue;
+    Patch patch = patch_of(trace, id, Kind::kGuardedMean);
+    if (!holds_same_expression(remedy.experiment.patches, patch)) {
+      remedy.experiment.patches.push_back(std::move(patch));
+    }
+  }
+  return remedy;
+}
+
+std::optional<Remedy> make_mask_finite(const Trace& trace, OpId op) {
+  const auto masked = argument_that(
+      trace, op, [&](const Operand& input) { return trace.value(input).stats.neg_inf > 0; });
+  if (!masked) return {};
+  Remedy remedy = masked->clamped(narrowest_type(*masked) == DType::kF16 ? -1e4 : -1e9, kUnbounded);
+  remedy.action = "make the mask finite: " + remedy.action;
+  return remedy;
+}
+
+std::optional<Remedy> zero_non_finite(const Trace& trace, OpId op) {
+  const auto bad =
+      argument_that(trace, op, [&](const Operand& input) { return trace.value(input).is_bad(); });
+  if (!bad) return {};
+  return bad->changed(
+      Kind::kZeroNonFinite, 0,
+      fmt::format("replace the non-finite values with 0 before `{}`", trace.op(op).name));
+}
+
+std::optional<Remedy> bound_largest_operand(const Trace& trace, OpId op) {
+  constexpr double kBound = 1e4;
+  const auto largest = argument_that(trace, op, [&](const Operand& input) {
+    return std::ranges::none_of(trace.op(op).inputs, [&](const Operand& other) {
+      return trace.value(other).peak() > trace.value(input).peak();
+    });
+  });
+  if (!largest) return {};
+  Remedy remedy = largest->clamped(-kBound, kBound);
+  remedy.action = fmt::format("clamp the state between {} and {}", -kBound, kBound);
+  return remedy;
+}
+
+std::optional<Remedy> widen_op(const Trace& trace, OpId op) {
+  const Op& narrow = trace.op(op);
+  const bool gives_half = !narrow.outputs.empty() && is_half(trace.value(narrow.outputs[0]).dtype);
+  if (!gives_half || narrow.op_class == OpClass::kCast) return {};
+  // A later op may narrow the result again.
+  return Remedy{.action = fmt::format("compute `{}` in float32", narrow.name),
+                .experiment = {.patches = {patch_of(trace, op, Kind::kWiden)}},
+                .is_complete = true,
+                .tests_the_diagnosis = false};
+}
+
+std::optional<Remedy> count_targets_from_zero(const Trace& trace, OpId op) {
+  const auto targets = critical_argument(trace, op);
+  const auto& violation = trace.op(op).violation;
+  if (!targets || !violation || is_float(targets->value().dtype)) return {};
+  const Stats& stats = targets->value().stats;
+  if (stats.min < 1 || stats.max != violation->high + 1) return {};
+  return targets->changed(Kind::kShift, -1, "subtract 1 from the targets, if their ids start at 1");
+}
+
+Remedy set_argument(const Trace& trace, OpId op, const std::string& setting, double value,
+                    const std::string& shown) {
+  Patch patch = patch_of(trace, op, Kind::kSet);
+  patch.setting = setting;
+  patch.amount = value;
+  return {.action = fmt::format("pass `{}={}`", setting, shown),
+          .experiment = {.patches = {std::move(patch)}}};
+}
+
+}  // namespace whynan

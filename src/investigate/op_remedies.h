@@ -1,0 +1,40 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "evidence/trace.h"
+#include "investigate/remedy.h"
+
+// Remedies that change one op of a trace. Each gives none for an op that it does not fit.
+namespace whynan {
+
+// Whatever the case of its letters.
+bool is_named(const Op& op, std::initializer_list<std::string_view> names);
+Patch patch_of(const Trace& trace, OpId op, Patch::Kind kind);
+bool holds_same_expression(const std::vector<Patch>& patches, const Patch& patch);
+
+// Keeps the argument inside the op's domain and off its poles, with an epsilon or a clamp.
+std::optional<Remedy> guard(const Trace& trace, OpId op);
+// The same for a line of the code that loads a sample, whose ops are unknown: one for each guess.
+Remedies guards_of_statement(const Trace& reload, OpId statement);
+
+std::optional<Remedy> divide_by_at_least_one(const Trace& trace, OpId op);
+// For a mean over nothing, and any other such mean on its line.
+std::optional<Remedy> guard_mean(const Trace& trace, OpId op);
+std::optional<Remedy> make_mask_finite(const Trace& trace, OpId op);
+std::optional<Remedy> zero_non_finite(const Trace& trace, OpId op);
+std::optional<Remedy> bound_largest_operand(const Trace& trace, OpId op);
+std::optional<Remedy> widen_op(const Trace& trace, OpId op);
+std::optional<Remedy> count_targets_from_zero(const Trace& trace, OpId op);
+// `shown` is `value` as a program would write it.
+Remedy set_argument(const Trace& trace, OpId op, const std::string& setting, double value,
+                    const std::string& shown);
+
+// Large enough to survive in `dtype`, and for its reciprocal to.
+double guard_epsilon(DType dtype);
+
+}  // namespace whynan

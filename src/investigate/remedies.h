@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string_view>
+
+#include "investigate/remedy.h"
+#include "rules/inquiry.h"
+
+namespace whynan {
+
+// What fits the cause that `rule` names, the best first. None where one step can prove nothing: for
+// divergence, whose weights are ruined already, and for a failure that comes and goes.
+Remedies remedies_for(std::string_view rule, const rules::Inquiry& inquiry);
+
+}  // namespace whynan

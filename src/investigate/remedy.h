@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "investigate/experiment.h"
+
+namespace whynan {
+
+// A change to the step, and the words that name exactly that change.
+struct Remedy {
+  std::string action{};  // An imperative without its full stop: "add 1e-08 to the divisor".
+  Experiment experiment{};
+  // It mends the cause, so the rule's general advice has nothing to add.
+  bool is_complete = false;
+  // False when it may well fail although the diagnosis is right.
+  bool tests_the_diagnosis = true;
+};
+
+using Remedies = std::vector<Remedy>;
+
+inline void offer(Remedies& remedies, std::optional<Remedy> remedy) {
+  if (remedy) remedies.push_back(std::move(*remedy));
+}
+
+}  // namespace whynan

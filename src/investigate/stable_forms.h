@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "evidence/trace.h"
+#include "investigate/remedy.h"
+
+namespace whynan {
+
+// Rewrites the formula that one of `suspects` begins or ends, if it has a stable form. Other such
+// formulas on the same line are rewritten too, as they would fail in their turn.
+std::optional<Remedy> stable_form(const Trace& trace, const std::vector<OpId>& suspects);
+
+}  // namespace whynan
