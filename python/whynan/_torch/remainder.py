@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import torch
 
 from whynan._torch.loading import Loads
 from whynan._torch.recording import Aim, Recording, record
-from whynan._torch.tape import Entry, Frozen, Made, Tape, is_weight, outside_tensor
+from whynan._torch.tape import Entry, Made, Tape, is_weight, outside_tensor
 
 
 @dataclass
@@ -19,31 +20,39 @@ class Remainder:
     twins: dict[int, Entry]  # By serial in the earlier step: the same call in the failing one.
     entries: list[Entry]  # The calls that only the earlier step made.
     fields: dict[int, torch.Tensor]  # By id in the earlier batch: that field of the failing one.
-    loss: Frozen
+    loss: tuple[Entry, int]  # A call of the earlier step, and one of its outputs.
 
 
 def remainder_of(recording: Recording, tape: Tape, loads: Loads) -> Remainder | None:
     """None unless the earlier step's last calls can be fed wholly from the failing step."""
     made = {entry.serial: entry for entry in (*tape.current.entries, *recording.entries)}
-    before = {entry.serial for entry in tape.previous.entries}
+    before = {entry.serial: entry for entry in tape.previous.entries}
     present = _by_place(made[serial] for serial in sorted(made) if serial not in before)
     twins = {
         entry.serial: present[place]
         for place, entry in _by_place(tape.previous.entries).items()
         if place in present
     }
-    for backward in tape.previous.entries:
-        if not backward.kind.is_backward or backward.serial in twins or len(backward.inputs) != 1:
+    failing = {entry.serial for entry in recording.entries}
+    found = []
+    for serial, index in tape.losses:
+        if serial not in before or (serial in twins and twins[serial].serial not in failing):
             continue
-        loss = _unscaled(backward.inputs[0])
-        needed = [e for e in record(tape, Aim.TENSORS, [], [loss]).entries if e.serial in before]
+        needed = [
+            e for e in record(tape, Aim.TENSORS, [before[serial]]).entries if e.serial in before
+        ]
         used = {entry.serial: twins[entry.serial] for entry in needed if entry.serial in twins}
         entries = [entry for entry in needed if entry.serial not in twins]
         fields = _fields(recording, entries, loads)
-        if used and _are_fed(entries, fields, tape.current.outside_ids()):
+        reach = max((twin.serial for twin in used.values() if twin.serial in failing), default=0)
+        if reach and _are_fed(entries, fields, tape.current.outside_ids()):
             whole = record(tape, recording.aim, [*recording.entries, *used.values()])
-            return Remainder(replace(recording, entries=whole.entries), used, entries, fields, loss)
-    return None
+            extended = replace(recording, entries=whole.entries)
+            found.append(
+                (reach, Remainder(extended, used, entries, fields, (before[serial], index)))
+            )
+    # Of several losses, the one that the latest of the failing calls leads to.
+    return max(found, key=itemgetter(0))[1] if found else None
 
 
 def _by_place(entries: Iterable[Entry]) -> dict[tuple[int, str, int], Entry]:
@@ -54,15 +63,6 @@ def _by_place(entries: Iterable[Entry]) -> dict[tuple[int, str, int], Entry]:
         counts[key] += 1
         placed[(*key, counts[key])] = entry
     return placed
-
-
-def _unscaled(loss: Frozen) -> Frozen:
-    """A gradient scaler's factor belongs to the earlier step."""
-    if not isinstance(loss, Made) or loss.entry.kind.name != "mul" or len(loss.entry.inputs) != 2:
-        return loss
-    value, factor = loss.entry.inputs
-    is_scale = loss.entry.model_call and not (isinstance(factor, Made) and factor.entry.model_call)
-    return value if is_scale and isinstance(value, Made) else loss
 
 
 def _fields(recording: Recording, entries: list[Entry], loads: Loads) -> dict[int, torch.Tensor]:

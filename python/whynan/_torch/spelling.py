@@ -55,17 +55,13 @@ def _edits(use: Use) -> list[Edit]:
             raise NoLineError
         return [operand.replaced(f"{min(max(given, patch.low), patch.high):g}")]
     if patch.kind is PatchKind.CLAMP:
-        bounds = ", ".join(f"{name}={_number(bound)}" for name, bound in bounds_of(patch).items())
+        bounds = ", ".join(f"{name}={bound:.7g}" for name, bound in bounds_of(patch).items())
         return [operand.followed_by(f"clamp({bounds})")]
     if patch.kind is PatchKind.ZERO_NON_FINITE:
         return [operand.followed_by("nan_to_num(0, 0, 0)")]
     matrix = _repeatable(operand)
     eye = f"{_name_of(use, {torch: ''})}.eye({matrix}.shape[-1]).to({matrix})"
     return [operand.plus(f"{patch.amount!r} * {eye}")]
-
-
-def _number(number: float) -> str:
-    return f"{number:g}" if float(f"{number:g}") == number else repr(number)
 
 
 def _require_written(expression: Expression, call: Call) -> None:

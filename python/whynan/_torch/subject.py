@@ -102,7 +102,7 @@ class Subject:
                 if line
                 else recode.handing_its_input_on(code, statement.line)
             )
-        with change:
+        with change, torch.inference_mode(False):
             return reloader.replacements(experiment.rows), line
 
     def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:

@@ -6,6 +6,7 @@ the script would, except for the inputs of those steps. The core does the work f
 
 from __future__ import annotations
 
+from collections import deque
 from functools import partial
 from typing import Any, Union
 
@@ -39,6 +40,13 @@ class Tape(_core.Tape):
             tensors_in=tensors_in,
             freeze_other=_freeze_other,
         )
+        # Of the latest backward passes: the serial of the call that made the loss, and its output.
+        self.losses: deque[tuple[int, int]] = deque(maxlen=4)
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        made = self.current.find(loss)
+        if made is not None:
+            self.losses.append((made.entry.serial, made.index))
 
     def owner_of(self, tensor: torch.Tensor) -> Frozen:
         """The tensor whose memory this one shows, as far back as this segment knows."""

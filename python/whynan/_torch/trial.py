@@ -109,7 +109,7 @@ class WholeStep(Replay):
                 self._from_batch.add(serial)
         for entry in remainder.entries:
             self._play(entry)
-        return self._thaw(None, remainder.loss)
+        return self._output_of(*remainder.loss)
 
     def _gradients_of(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """Unlike `backward`, `grad` wakes no hook that would update weights or other processes."""
