@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "diagnose/merge.h"
+#include "diagnose/skips.h"
+#include "finding/names.h"
 #include "rules/error/no_step_seen.h"
 #include "rules/error/script_crashed.h"
 
@@ -24,6 +26,11 @@ std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
   return std::nullopt;
 }
 
+bool ended_the_training(const Finding& finding) {
+  const bool is_numeric = kind_of(finding.rule) != "error" || finding.rule == kUnexplainedRule;
+  return is_numeric && finding.role != Role::kWarning && !was_survived(finding);
+}
+
 }  // namespace
 
 ReportData conclude(std::span<const Process> processes, const std::optional<Ending>& ending) {
@@ -40,15 +47,22 @@ ReportData conclude(std::span<const Process> processes, const std::optional<Endi
   ReportData report = merge_processes(known);
   if (ending) report.script_exit = ending->status;
   // A bad step explains the crashes: whynan stopped one process, and its peers followed.
-  const auto is_warning = [](const Finding& finding) { return finding.role == Role::kWarning; };
-  if (!std::ranges::all_of(report.findings, is_warning)) return report;
+  const auto is_harmless = [](const Finding& finding) {
+    return finding.role == Role::kWarning || was_survived(finding);
+  };
+  if (!std::ranges::all_of(report.findings, is_harmless)) return report;
 
   // An adapter that broke saw no step either, but its own words say why.
   const bool is_explained = std::ranges::any_of(processes, [](const Process& process) {
     return verdict_of(process.report) == Verdict::kIncomplete;
   });
   if (failed) {
-    report.findings.insert(report.findings.begin(), rules::script_crashed(processes, ending));
+    Finding crash = rules::script_crashed(processes, ending);
+    if (verdict_of(report) == Verdict::kFailing) {
+      crash.notes = {{"note", "it had survived the bad steps that whynan saw"}};
+    }
+    report.findings.insert(std::ranges::find(report.findings, Role::kWarning, &Finding::role),
+                           std::move(crash));
   } else if (std::ranges::none_of(processes, &Process::saw_work) && !is_explained) {
     report.findings.insert(report.findings.begin(), rules::no_step_seen(processes));
   }
@@ -56,10 +70,9 @@ ReportData conclude(std::span<const Process> processes, const std::optional<Endi
 }
 
 int exit_status(const ReportData& report) {
-  const Verdict verdict = verdict_of(report);
-  if (verdict == Verdict::kFailing) return 1;
+  if (std::ranges::any_of(report.findings, ended_the_training)) return 1;
   if (const int status = report.script_exit.value_or(0); status != 0) return status;
-  return verdict == Verdict::kIncomplete ? 2 : 0;
+  return verdict_of(report) == Verdict::kIncomplete ? 2 : 0;
 }
 
 }  // namespace whynan::diagnose

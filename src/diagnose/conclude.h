@@ -12,7 +12,8 @@ namespace whynan::diagnose {
 // was found, it says so if the code crashed or if no step was seen.
 ReportData conclude(std::span<const Process> processes, const std::optional<Ending>& ending);
 
-// 1 if failing; otherwise the script's own status if it failed; otherwise 2 if incomplete, else 0.
+// 1 for a failure that was not skipped; otherwise the script's own status if it failed; otherwise 2
+// if incomplete, else 0.
 int exit_status(const ReportData& report);
 
 }  // namespace whynan::diagnose

@@ -10,6 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "diagnose/skips.h"
+#include "diagnose/spread.h"
+#include "finding/names.h"
 #include "finding/order.h"
 
 namespace whynan::diagnose {
@@ -28,6 +31,24 @@ bool is_same(const Finding& left, const Finding& right) {
          without_ranks(left.where) == without_ranks(right.where);
 }
 
+// What ended the training comes before what it survived.
+auto urgency_of(const Finding& finding) {
+  return std::tuple(finding.role == Role::kWarning, was_survived(finding), finding.role);
+}
+
+void drop_fulfilled_warnings(std::vector<Finding>& findings) {
+  const auto is_blow_up = [](const Finding& finding) {
+    return kind_of(finding.rule) == "divergence";
+  };
+  if (std::ranges::any_of(findings, [&](const Finding& finding) {
+        return is_blow_up(finding) && finding.role == Role::kCause;
+      })) {
+    std::erase_if(findings, [&](const Finding& finding) {
+      return is_blow_up(finding) && finding.role == Role::kWarning;
+    });
+  }
+}
+
 struct Repeated {
   Finding finding;
   std::set<std::int64_t> ranks;
@@ -37,6 +58,8 @@ std::vector<Finding> merge_findings(std::span<const ReportData> reports) {
   std::vector<Repeated> distinct;
   for (const ReportData& report : reports) {
     for (const Finding& finding : report.findings) {
+      const auto joins = [&](Repeated& other) { return join_group(other.finding, finding); };
+      if (std::ranges::any_of(distinct, joins)) continue;
       auto known = std::ranges::find_if(
           distinct, [&](const Repeated& other) { return is_same(other.finding, finding); });
       if (known == distinct.end()) known = distinct.insert(known, {finding, {}});
@@ -51,7 +74,8 @@ std::vector<Finding> merge_findings(std::span<const ReportData> reports) {
     }
     findings.push_back(std::move(finding));
   }
-  sort_keeping_ties(findings, &Finding::role);
+  drop_fulfilled_warnings(findings);
+  sort_keeping_ties(findings, urgency_of);
   return findings;
 }
 
@@ -117,6 +141,7 @@ ReportData merge_processes(std::span<const Process> processes) {
       }
     }
   }
+  absorb_received(reports);
   ReportData merged = merge_parts(reports);
   merged.steps = count_once(ordered, &ReportData::steps);
   merged.evaluation_batches = count_once(ordered, &ReportData::evaluation_batches);

@@ -8,7 +8,8 @@
 namespace whynan::diagnose {
 
 // Both merges put causes before symptoms before warnings, keep each source's own order within a
-// role, and keep one of the findings that differ in nothing but their rank.
+// role, and keep one of the findings that differ in nothing but their rank. Failures that
+// `--on-nan skip` survived follow the others, in one group for each cause.
 
 // Parts of one process that ran one after another. Their steps add up.
 ReportData merge_parts(std::span<const ReportData> parts);

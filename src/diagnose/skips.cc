@@ -1,0 +1,168 @@
+#include "diagnose/skips.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "diagnose/facts.h"
+#include "finding/names.h"
+
+namespace whynan::diagnose {
+namespace {
+
+// Bad samples may lie side by side in a dataset. Any other cause that lasts lies in the model.
+constexpr std::int64_t kLongestStreak = 10;
+constexpr std::int64_t kLongestStreakOfBadData = 50;
+constexpr std::size_t kMostLaterPlaces = 7;
+
+constexpr std::string_view kTimes = "times";
+constexpr std::string_view kSurvived = "survived";
+constexpr std::string_view kSkipped = "skipped";
+constexpr std::string_view kPassedOver = "passed over";
+constexpr std::string_view kAgain = "again";
+
+bool lies_in_data(const Finding& finding) {
+  const std::string_view kind = kind_of(finding.rule);
+  return kind == "input" || kind == "label" || kind == "transform";
+}
+
+bool has_same_cause(const Finding& left, const Finding& right) {
+  const auto key = [](const Finding& finding) {
+    const Place place = finding.where.empty() ? Place{} : finding.where.front();
+    return std::tuple(finding.rule, place.file, place.line, place.op, place.module, place.transform,
+                      place.field);
+  };
+  return key(left) == key(right);
+}
+
+void clear_tally(Finding& finding) {
+  std::erase_if(finding.facts,
+                [](const auto& fact) { return fact.first == kTimes || fact.first == kSurvived; });
+  std::erase_if(finding.notes, [](const Note& note) {
+    return note.label == kSkipped || note.label == kPassedOver;
+  });
+}
+
+void set_tally(Finding& finding, const std::string& how, std::int64_t times) {
+  clear_tally(finding);
+  finding.facts.emplace_back(kSurvived, how);
+  finding.facts.emplace_back(kTimes, times);
+  const std::string_view one = how == kSkipped ? "batch" : "evaluation batch";
+  finding.notes.push_back(
+      {how, fmt::format("{} {}{} with this cause", times, one, times == 1 ? "" : "es")});
+}
+
+void add_later_places(Finding& group, const Finding& other) {
+  for (const Place& place : other.where) {
+    const bool is_occurrence = &place == &other.where.front() || place.note == kAgain;
+    const auto listed = std::ranges::count(group.where, kAgain, &Place::note);
+    if (!is_occurrence || std::cmp_greater_equal(listed, kMostLaterPlaces)) continue;
+    group.where.push_back({.sample = place.sample,
+                           .step = place.step,
+                           .epoch = place.epoch,
+                           .rank = place.rank,
+                           .note = std::string(kAgain)});
+  }
+}
+
+Finding untraced(std::int64_t step) {
+  return {.rule = std::string(kUnexplainedRule),
+          .role = Role::kSymptom,
+          .confidence = Confidence::kPossible,
+          .message = "further batches failed, and were not traced",
+          .where = {{.step = step}},
+          .notes = {{"why", "tracing them all would have taken over a tenth of the run's time"}}};
+}
+
+void give_up(Finding& finding, const std::string& reason) {
+  clear_tally(finding);
+  finding.notes.push_back({"no skip", reason});
+}
+
+}  // namespace
+
+bool was_survived(const Finding& finding) {
+  return fact_of<std::string>(finding, kSurvived) != nullptr;
+}
+
+std::int64_t times_of(const Finding& finding) {
+  const auto* times = fact_of<std::int64_t>(finding, kTimes);
+  return times == nullptr ? 1 : *times;
+}
+
+bool join_group(Finding& group, const Finding& other) {
+  const auto* how = fact_of<std::string>(group, kSurvived);
+  const auto* others = fact_of<std::string>(other, kSurvived);
+  if (how == nullptr || others == nullptr || *how != *others || !has_same_cause(group, other)) {
+    return false;
+  }
+  add_later_places(group, other);
+  set_tally(group, *others, times_of(group) + times_of(other));
+  return true;
+}
+
+bool SkipLog::add(const ReportData& diagnosis, std::int64_t step, Damage damage) {
+  // What follows the first finding are its consequences, which the skip undoes.
+  Finding finding = diagnosis.findings.empty() ? untraced(step) : diagnosis.findings.front();
+  if (damage == Damage::kStep) {
+    ++streak_;
+    if (!diagnosis.findings.empty()) is_streak_due_to_data_ = lies_in_data(finding);
+  }
+  if (const auto reason = reason_to_stop(finding, damage)) {
+    stop_at(std::move(finding), *reason);
+    return false;
+  }
+  if (damage == Damage::kStep) count_dropped_step(step);
+  set_tally(finding, std::string(damage == Damage::kStep ? kSkipped : kPassedOver), 1);
+  if (std::ranges::none_of(groups_, [&](Finding& group) { return join_group(group, finding); })) {
+    groups_.push_back(std::move(finding));
+  }
+  return true;
+}
+
+void SkipLog::count_dropped_step(std::int64_t step) {
+  if (steps_.empty() || steps_.back() != step) steps_.push_back(step);
+}
+
+void SkipLog::count_good_step() {
+  streak_ = 0;
+  has_good_step_ = true;
+}
+
+ReportData SkipLog::report(bool has_ended) const {
+  ReportData report{.findings = groups_, .skipped_steps = steps_};
+  const bool is_in_vain = has_ended && !has_good_step_ && streak_ > 0;
+  if (is_in_vain && std::ranges::all_of(groups_, was_survived)) {
+    give_up(report.findings.front(), "every step was bad, so nothing was trained");
+  }
+  return report;
+}
+
+std::optional<std::string> SkipLog::reason_to_stop(const Finding& finding, Damage damage) const {
+  if (damage == Damage::kLasting) return "the weights have already changed";
+  const std::string_view kind = kind_of(finding.rule);
+  if (kind == "divergence" || kind == "weights") {
+    return "the fault lies in the weights, so the next batch would meet it too";
+  }
+  if (streak_ >= (is_streak_due_to_data_ ? kLongestStreakOfBadData : kLongestStreak)) {
+    return fmt::format("{} batches in a row were bad", streak_);
+  }
+  return std::nullopt;
+}
+
+void SkipLog::stop_at(Finding finding, const std::string& reason) {
+  // If no batch before it was good, the earlier finding tells where the trouble began.
+  const auto group = std::ranges::find_if(
+      groups_, [&](const Finding& each) { return has_same_cause(each, finding); });
+  if (group != groups_.end() && times_of(*group) < streak_) {
+    finding = std::move(*group);
+    groups_.erase(group);
+  }
+  give_up(finding, reason);
+  groups_.insert(groups_.begin(), std::move(finding));
+}
+
+}  // namespace whynan::diagnose

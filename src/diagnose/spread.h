@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "finding/report.h"
+
+// A bad gradient spreads from the rank where it was born to all the others.
+namespace whynan::diagnose {
+
+// For a rank whose own part of the step was finite. A diagnosis that names a cause stays as it is.
+void mark_as_received(ReportData& diagnosis);
+
+// Turns what ranks received into a note on the finding of the rank that sent it.
+// The reports are those of the processes, the earliest failure first.
+void absorb_received(std::span<ReportData> reports);
+
+}  // namespace whynan::diagnose
