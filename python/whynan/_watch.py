@@ -6,7 +6,7 @@ import sys
 import warnings
 from types import TracebackType
 
-from whynan import _core
+from whynan import _bad_batch, _core
 from whynan._boot.facts import facts_of_this_process
 from whynan._boot.protocol import ALIAS
 from whynan._process import process_from
@@ -36,7 +36,9 @@ class Watch:
         if boot is not None:
             boot.watched_process.open_watcher()
         self._report = None
-        self._watcher = Watcher(stop_error=lambda report: NumericError(Report(report)))
+        self._watcher = Watcher(
+            stop_error=lambda report: NumericError(Report(report), _bad_batch.take())
+        )
         self._watcher.open()
         return self
 
@@ -51,9 +53,11 @@ class Watch:
             return
         seen = watcher.close(error)
         facts = facts_of_this_process(error, exited_in_order=True)
-        report = self._report = Report(_core.conclude_block(process_from(facts, seen)))
-        if report.verdict == "failing" and not isinstance(error, NumericError):
-            raise NumericError(report) from error
+        concluded = _core.conclude_block(process_from(facts, seen))
+        report = self._report = Report(concluded)
+        # Under `whynan run --on-nan skip`, the block may have survived its failures.
+        if concluded.exit_status == 1 and not isinstance(error, NumericError):
+            raise NumericError(report, _bad_batch.take()) from error
         if any(finding["rule"] == "error/no-step-seen" for finding in report.findings):
             warnings.warn(str(report), RuntimeWarning, stacklevel=2)
 

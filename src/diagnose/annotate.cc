@@ -9,8 +9,8 @@ void add_optimizer_count(ReportData& diagnosis, std::int64_t step, std::int64_t 
   Finding& finding = diagnosis.findings.front();
   finding.facts.emplace_back("optimizer_step", count);
   finding.notes.push_back(
-      {"step", fmt::format("step {} of this run is step {} by the optimizer's own count", step,
-                           count)});
+      {"step",
+       fmt::format("step {} of this run is step {} by the optimizer's own count", step, count)});
 }
 
 }  // namespace whynan::diagnose

@@ -14,8 +14,11 @@ namespace {
 
 // What a process could not put in its own report.
 std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
-  if (!process.load_error.empty() && std::ranges::count(process.frameworks, "torch") > 0) {
-    return Skipped{.what = "torch in " + process.python,
+  const auto watched = std::ranges::find_if(process.frameworks, [](const std::string& name) {
+    return name == "torch" || name == "tensorflow";
+  });
+  if (!process.load_error.empty() && watched != process.frameworks.end()) {
+    return Skipped{.what = *watched + " in " + process.python,
                    .why = "that Python cannot import whynan: " + process.load_error,
                    .unchecked = true};
   }

@@ -107,6 +107,7 @@ bool join_group(Finding& group, const Finding& other) {
 bool SkipLog::add(const ReportData& diagnosis, std::int64_t step, Damage damage) {
   // What follows the first finding are its consequences, which the skip undoes.
   Finding finding = diagnosis.findings.empty() ? untraced(step) : diagnosis.findings.front();
+  if (groups_.empty()) first_ = {.remarks = diagnosis.remarks, .capsule = diagnosis.capsule};
   if (damage == Damage::kStep) {
     ++streak_;
     if (!diagnosis.findings.empty()) is_streak_due_to_data_ = lies_in_data(finding);
@@ -133,7 +134,9 @@ void SkipLog::count_good_step() {
 }
 
 ReportData SkipLog::report(bool has_ended) const {
-  ReportData report{.findings = groups_, .skipped_steps = steps_};
+  ReportData report = first_;
+  report.findings = groups_;
+  report.skipped_steps = steps_;
   const bool is_in_vain = has_ended && !has_good_step_ && streak_ > 0;
   if (is_in_vain && std::ranges::all_of(groups_, was_survived)) {
     give_up(report.findings.front(), "every step was bad, so nothing was trained");

@@ -34,6 +34,7 @@ class SkipLog {
 
   std::vector<Finding> groups_;
   std::vector<std::int64_t> steps_;
+  ReportData first_;  // For its capsule and remarks.
   std::int64_t streak_ = 0;
   bool has_good_step_ = false;
   bool is_streak_due_to_data_ = false;

@@ -63,7 +63,8 @@ void absorb_received(std::span<ReportData> reports) {
     }
   }
   if (!ranks.empty()) {
-    source->notes.push_back({"spread", "the exchange of gradients took it to " + name_ranks(ranks)});
+    source->notes.push_back(
+        {"spread", "the exchange of gradients took it to " + name_ranks(ranks)});
   }
   for (ReportData& report : reports) std::erase_if(report.findings, is_absorbed);
 }

@@ -14,7 +14,7 @@ from whynan._boot.facts import encodable
 from whynan._capsule.publishing import publish_capsule, require_capsule_path
 from whynan._options import Options
 from whynan._run import child
-from whynan._run.output import JsonFile, RefusedError, write_text
+from whynan._run.output import OutputFile, RefusedError, require_state_path, write_text
 from whynan._run.results import read_processes
 
 _STDERR = 2
@@ -24,12 +24,14 @@ _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(_boot.__file__)), "s
 def run(request: _core.Run) -> int:
     """Gives the exit status. If a signal killed the script, this process dies of it too."""
     words = [os.fsdecode(word) for word in request.arguments]
-    json_file = JsonFile(os.fsdecode(request.json_path), words) if request.json_path else None
+    json_file = OutputFile("the report", request.json_path, words) if request.json_path else None
 
     with child.signals_held() as mask:
         try:
             if request.capsule_path:
                 require_capsule_path(request.capsule_path)
+            if request.state_path:
+                require_state_path(request.state_path, words)
             report, code = _watch(_command_line(request.target, words), request, mask)
         except RefusedError as refused:
             if json_file is not None:  # An earlier run's report must not pass for this one's.
@@ -39,7 +41,7 @@ def run(request: _core.Run) -> int:
         if json_file is not None:
             json_file.write(report.to_json())
 
-    if code < 0 and report.verdict != "failing":
+    if code < 0 and report.exit_status != 1:
         child.die_of(-code)
     return report.exit_status
 
@@ -48,7 +50,7 @@ def _options_of(request: _core.Run, folder: str) -> Options:
     return Options(
         folder=os.path.abspath(folder),
         skips_bad_steps=request.skips_bad_steps,
-        state_path=request.state_path and os.path.abspath(request.state_path),
+        state_path=request.state_path and os.path.realpath(request.state_path),
         saves_capsule=request.saves_capsule,
     )
 

@@ -1,4 +1,4 @@
-"""Where the launcher's own words go: the terminal, and the file that `--json` names."""
+"""Where the launcher's own words go: the terminal, and the files that its options name."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ def write_text(descriptor: int, text: str) -> None:
         stream.write(text.encode())
 
 
-class JsonFile:
-    """Checked before the training starts, so that hours of it do not end in a lost report."""
+class OutputFile:
+    """Checked before the training starts, so that hours of it do not end in a lost result."""
 
-    def __init__(self, path: str, command: Sequence[str]) -> None:
+    def __init__(self, what: str, path: str, command: Sequence[str]) -> None:
+        self._what = what
         self._shown = path
         self._is_stream = _is_stream(path)
         self._path = path if self._is_stream else os.path.realpath(path)
@@ -66,7 +67,13 @@ class JsonFile:
             raise self._refusal("the script's own output goes there")
 
     def _refusal(self, reason: str) -> RefusedError:
-        return RefusedError(f"cannot write the report to '{self._shown}': {reason}")
+        return RefusedError(f"cannot write {self._what} to '{self._shown}': {reason}")
+
+
+def require_state_path(path: str, command: Sequence[str]) -> None:
+    OutputFile("the state", path, command)
+    if _is_stream(path):
+        raise RefusedError(f"cannot write the state to '{path}': it is no regular file")
 
 
 def _is_stream(path: str) -> bool:

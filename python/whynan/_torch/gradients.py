@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 import torch
 
 from whynan._core import Harm
-from whynan._torch import tensors
+from whynan._patches import Patches
+from whynan._torch import sharding, tensors
 from whynan._torch.incident import Incident
+from whynan._torch.ranks import any_rank
 from whynan._torch.recording import Aim, record
 from whynan._torch.tape import Entry
 from whynan._torch.training import Training
 from whynan._torch.trees import tensors_in
-from whynan._torch.weights import parameters_of
 
 # A scaler that still overflows below this scale has probably met more than an overflow.
 _SUSPICIOUS_SCALE = 1
@@ -33,7 +35,7 @@ class GradientCheck:
     def __init__(self, training: Training) -> None:
         self._training = training
         self._loss = 0.0
-        self._scaling: tuple[float, list[torch.Tensor]] | None = None
+        self._scaling: tuple[Any, list[torch.Tensor]] | None = None
         self._suspicious_overflows = 0
         # The script may yet drop or mend a bad gradient, so it is held until the next update.
         self._suspect: Incident | None = None
@@ -42,9 +44,20 @@ class GradientCheck:
         self._tolerated: Incident | None = None
         self._overflow: Incident | None = None  # Under a scaler, unless a good step has followed.
         self._overflows = 0
+        # Checks that would make the host wait for an accelerator, and can wait for it themselves.
+        self._put_off: list[Callable[[], None]] = []
+        self._spoiling: Patches | None = None
+        self._last_backward: Entry | None = None
+
+    def put_off(self, check: Callable[[], None]) -> None:
+        self._put_off.append(check)
+
+    def catch_up(self) -> None:
+        while self._put_off:
+            self._put_off.pop(0)()
 
     def on_scaling(self, scaler: Any, losses: Any) -> None:
-        self._scaling = (float(scaler.get_scale()), tensors_in(losses))
+        self._scaling = (scaler, tensors_in(losses))
 
     def check_loss(self, backward: Entry, losses: list[torch.Tensor]) -> None:
         if self._scaling is not None:
@@ -52,17 +65,24 @@ class GradientCheck:
         # A tensor that comes with a gradient of its own is no loss, and may hold a mask.
         if len(losses) != 1 or losses[0].numel() != 1:
             losses = [loss for loss in losses if loss.numel() == 1]
-        self._loss = sum(tensors.peaks(losses))
-        if not math.isfinite(self._loss):
-            # An update that makes new weights, in place of writing to them, goes unseen.
-            self.settle(is_unhandled=bool(self._results))
-            training = self._training
-            training.investigate(training.incident_about(Harm.LOSS, losses, backward.site))
+        tape, dropper = self._training.tape, self._training.dropper
+        can_wait = backward.kind.is_backward and dropper is None
+        if losses and tensors.is_on_accelerator(losses[0]) and can_wait:
+            self.put_off(partial(self._read_loss, backward, losses))
+            return
+        self._read_loss(backward, losses)
+        if not math.isfinite(self._loss) or (dropper and dropper.is_spoiled_by(tape, backward)):
+            self._spoil_gradients()
 
     def check_gradients(self, backward: Entry) -> None:
         training, history = self._training, self._training.weights.history
+        if self._put_off or self._spoiling is not None:
+            self._end_backward()
         scaling, self._scaling = self._scaling, None
-        scale = None if scaling is None else scaling[0]
+        scale = None if scaling is None else float(scaling[0].get_scale())
+        dropper = training.dropper
+        if dropper is not None and training.weights.is_sharded:
+            self._last_backward = backward
         weights = training.weights.alive()
         found = tensors.peaks([gradient for w in weights if (gradient := w.grad) is not None])
         if math.isfinite(sum(found)):
@@ -71,6 +91,11 @@ class GradientCheck:
                 self.settle()
             if history.add_reading(training.step, self._loss, max(found, default=0) / (scale or 1)):
                 training.upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
+            training.growth.follow(self._loss, history)
+            if dropper is not None:
+                dropper.after_good_backward()
+            return
+        if dropper is not None and dropper.has_failure:
             return
         history.add_reading(training.step, self._loss, 0)
         recording = record(training.tape, Aim.GRADIENTS, [backward])
@@ -88,6 +113,7 @@ class GradientCheck:
     def check_returned(self, call: Entry, inputs: Any, returned: Any) -> None:
         """For `autograd.grad`, which leaves no gradient on a weight."""
         training, self._scaling = self._training, None
+        self._end_backward()
         weights = set(map(id, training.weights.alive()))
         pairs = [
             (weight, gradient)
@@ -95,20 +121,22 @@ class GradientCheck:
             if gradient is not None and id(weight) in weights
         ]
         bad = [pair for pair in pairs if tensors.is_bad(pair[1])]
-        if pairs:
+        if pairs and math.isfinite(self._loss):
             training.weights.history.add_reading(training.step, self._loss, 0)
         if bad:
             incident = training.incident_about(Harm.GRADIENT, [bad[0][1]], call.site)
             incident.tensor = bad[0][0]
             self._results = [weakref.ref(gradient) for _, gradient in bad]
-            self._hold(incident)
+            if training.dropper is None or not training.dropper.has_failure:
+                self._hold(incident)
 
-    def settle(self, *, is_unhandled: bool = False) -> None:
+    def settle(self, *, is_unhandled: bool = False, is_common: bool = False) -> None:
         """The script has had its chance. What it dealt with earns one warning."""
         incident, self._suspect, self._streak = self._suspect, None, 0
         if incident is None:
             return
-        if is_unhandled or any(map(tensors.is_bad, self._gradients())):
+        incident.is_common = is_common
+        if is_unhandled or incident.harm is Harm.LOSS or self.are_bad():
             self._training.investigate(incident)
         elif self._tolerated is None:
             incident.tolerated = True
@@ -120,7 +148,30 @@ class GradientCheck:
                 incident.weights = [(weight, weight.detach().clone()) for weight in weights]
             self._tolerated = incident
 
+    def settle_with_all_ranks(self) -> bool:
+        """Whether any rank's share of the gradients is bad. A collective."""
+        training, backward, self._last_backward = self._training, self._last_backward, None
+        if backward is None:
+            return False
+        if not any_rank(self.are_bad(), sharding.device_of(training.weights.alive()[0])):
+            self.settle()
+            return False
+        if self._suspect is None:
+            recording = record(training.tape, Aim.GRADIENTS, [backward])
+            self._suspect = training.incident(Harm.GRADIENT, recording, backward.site)
+            self._suspect.tensor = "a weight on another rank"
+        self.settle(is_unhandled=True, is_common=True)
+        return True
+
+    def are_bad(self) -> bool:
+        return not math.isfinite(sum(tensors.peaks(self.all())))
+
+    def all(self) -> list[torch.Tensor]:
+        returned = [each for weak in self._results if (each := weak()) is not None]
+        return [*self._training.weights.gradients(), *returned]
+
     def finish(self, *, has_failed: bool) -> None:
+        self._end_backward()
         self.settle(is_unhandled=has_failed)
         # One skipped step is the scaler's business, even if it is the last.
         if self._overflow is not None and self._overflows > 1:
@@ -132,16 +183,40 @@ class GradientCheck:
         gradients = [weight.grad for weight in self._training.weights.alive()[:4]]
         return any(gradient is None or tensors.peak(gradient) == 0 for gradient in gradients)
 
-    def _gradients(self) -> list[torch.Tensor]:
-        weights = self._training.weights
-        updated = [weight for each in weights.optimizers for weight in parameters_of(each)]
-        gradients = [weight.grad for weight in updated or weights.alive()]
-        return [g for g in [*gradients, *(weak() for weak in self._results)] if g is not None]
+    def _read_loss(self, backward: Entry, losses: list[torch.Tensor]) -> None:
+        self._loss = sum(tensors.peaks(losses))
+        if math.isfinite(self._loss):
+            return
+        training = self._training
+        incident = training.incident_about(Harm.LOSS, losses, backward.site)
+        if training.weights.is_sharded:
+            # A repeat needs the other ranks' weights. They will stop at the update, too.
+            self._suspect = self._suspect or incident
+        else:
+            # An update that makes new weights, in place of writing to them, goes unseen.
+            self.settle(is_unhandled=bool(self._results))
+            training.investigate(incident)
+
+    def _spoil_gradients(self) -> None:
+        """Of the coming pass. A bad loss may have finite ones, which would tell no other rank."""
+        training = self._training
+        patches = self._spoiling = self._spoiling or Patches()
+        if training.weights.is_sharded:
+            sharding.spoil_scattered_gradients(patches)
+        for weight in training.weights.alive():
+            if weight.requires_grad:
+                patches.on_undo(weight.register_hook(_spoiled).remove)
+
+    def _end_backward(self) -> None:
+        patches, self._spoiling = self._spoiling, None
+        if patches is not None:
+            patches.undo()
+        self.catch_up()
 
     def _hold(self, incident: Incident) -> None:
         self._suspect = self._suspect or incident
         self._streak += 1
-        if self._streak >= _LONGEST_STREAK:
+        if self._streak >= _LONGEST_STREAK and not self._training.weights.is_sharded:
             self.settle(is_unhandled=True)
 
     def _is_worth_a_look(self, scale: float) -> bool:
@@ -150,3 +225,7 @@ class GradientCheck:
             return False
         self._suspicious_overflows += 1
         return self._suspicious_overflows & (self._suspicious_overflows - 1) == 0
+
+
+def _spoiled(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient * math.nan

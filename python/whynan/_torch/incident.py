@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from whynan import _core
-from whynan._boot.facts import encodable
+from whynan._sources import cpu_name, earlier_faults
 from whynan._torch.loading import Load
+from whynan._torch.ranks import is_distributed as is_distributed
 from whynan._torch.recording import Recording
-from whynan._torch.sources import Site, is_plumbing, source_at, source_of
+from whynan._torch.sources import Site, is_plumbing, source_of
 
 
 @dataclass
@@ -33,10 +34,18 @@ class Incident:
     epoch: int | None
     tensor: torch.Tensor | str = ""
     error: str = ""
+    is_step_known: bool = False  # Even without a subject.
     tolerated: bool = False
     loss_scale: float | None = None
+    is_common: bool = False  # It was seen at an update, where all ranks see it.
     # With their values at the time, if training has gone on since.
     weights: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it is a failure whatever a repeat shows."""
+        is_doubtful = self.harm in (_core.Harm.ERROR, _core.Harm.LOADING, _core.Harm.EVALUATION)
+        return not (is_doubtful or self.tolerated or self.loss_scale is not None)
 
 
 def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _core.Sighting:
@@ -47,12 +56,11 @@ def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _c
         tensor=tensor if isinstance(tensor, str) else names.get(id(tensor), "a weight"),
         error=incident.error,
         step=incident.step,
-        is_step_known=incident.subject is not None,
+        is_step_known=incident.is_step_known or incident.subject is not None,
         epoch=incident.epoch,
-        rank=torch.distributed.get_rank() if is_distributed() else None,
         tolerated=incident.tolerated,
         loss_scale=incident.loss_scale,
-        earlier_faults=_earlier_faults(),
+        earlier_faults=earlier_faults(is_plumbing),
         threads=torch.get_num_threads(),
         environment=environment(),
     )
@@ -60,12 +68,6 @@ def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _c
         sighting.optimizer = type(optimizer).__name__
         sighting.optimizer_settings = _settings_of(optimizer, tensor)
     return sighting
-
-
-def is_distributed() -> bool:
-    distributed = torch.distributed
-    is_started = distributed.is_available() and distributed.is_initialized()
-    return is_started and distributed.get_world_size() > 1
 
 
 def group_of(optimizer: Any, weight: object) -> dict[str, Any]:
@@ -82,35 +84,15 @@ def _settings_of(optimizer: Any, weight: object) -> dict[str, float]:
     }
 
 
-def _earlier_faults() -> list[_core.EarlierFault]:
-    """NumPy warns of such arithmetic, and Python remembers where it has warned."""
-    faults = []
-    for module in list(sys.modules.values()):
-        scope = vars(module) if type(module) is type(sys) else {}
-        file = scope.get("__file__") or ""
-        for key in list(scope.get("__warningregistry__", ())):
-            if isinstance(key, tuple) and "encountered in" in key[0] and not is_plumbing(file):
-                faults.append(_core.EarlierFault(source=source_at(file, key[2]), text=key[0]))
-    return faults
-
-
 def environment() -> dict[str, str]:
     found = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "cpu": f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
+        "cpu": f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()})",
     }
     if "numpy" in sys.modules:
         found["numpy"] = sys.modules["numpy"].__version__
     if torch.cuda.is_initialized():
-        found["gpu"] = f"{torch.cuda.get_device_name()} (CUDA {torch.version.cuda})"
+        with suppress(RuntimeError):  # After a device-side assert.
+            found["gpu"] = f"{torch.cuda.get_device_name()} (CUDA {torch.version.cuda})"
     return found
-
-
-def _cpu_name() -> str:
-    if os.path.exists("/proc/cpuinfo"):
-        with open("/proc/cpuinfo", errors="replace") as lines:
-            for line in lines:
-                if line.startswith("model name"):
-                    return encodable(line.partition(":")[2].strip())
-    return platform.machine()

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from whynan import _core
 from whynan._boot.import_hook import ImportHook
+from whynan._patches import Function, Patches
 from whynan._torch import private
 from whynan._torch.calls import BACKWARD, OPAQUE, ROUTES, Kind, classify
-from whynan._torch.patches import Function, Patches
 from whynan._torch.sources import Site, current_site
 from whynan._torch.tracebacks import hide_own_frames
 from whynan._torch.watch import Watch

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from whynan._patches import Function
 from whynan._torch import loading, private
 from whynan._torch.intercept import Interceptor
-from whynan._torch.patches import Function
 from whynan._torch.tracebacks import hide_own_frames
 
 

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import optimizer as optimizers
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from whynan._patches import Function
 from whynan._torch.intercept import Interceptor
-from whynan._torch.patches import Function
+from whynan._torch.weights import parameters_of
+
+
+class _Dropped(BaseException):
+    """Leaves an optimizer's `step` from a hook or from its closure, before it changes anything."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
 
 
 class UpdateInterceptor:
@@ -26,6 +35,8 @@ class UpdateInterceptor:
         self._frame: FrameType | None = None
         self._was_on_top = False
         self._classes: set[type] = set()
+        self._code_of_step: CodeType | None = None
+        self._is_scheduling = False
 
     def install(self) -> None:
         patches, unwatched = self._interceptor.patches, self._interceptor.unwatched
@@ -36,6 +47,12 @@ class UpdateInterceptor:
         patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         patches.wrap(torch.amp.GradScaler, "unscale_", unwatched)
         patches.wrap(torch.amp.GradScaler, "update", unwatched)
+        if self._watch.training.dropper is not None:
+            patches.wrap(torch.amp.GradScaler, "update", self._update_scale)
+            patches.wrap(LRScheduler, "step", self._step_schedule)
+            for kind in LRScheduler.__subclasses__():
+                if "step" in vars(kind) and kind is not ReduceLROnPlateau:
+                    patches.wrap(kind, "step", self._step_schedule)
 
     def _make_optimizer(self, original: Function) -> Function:
         interceptor = self._interceptor
@@ -59,9 +76,12 @@ class UpdateInterceptor:
                 was_on_top = gate.hide_mode()
                 try:
                     return original(*args, **kwargs)
+                except _Dropped as dropped:
+                    return dropped.loss
                 finally:
                     gate.show_mode(was_on_top)
 
+            self._code_of_step = step.__code__
             return step
 
         self._classes.add(kind)
@@ -81,12 +101,31 @@ class UpdateInterceptor:
         if type(optimizer) not in self._classes:
             interceptor.tell(self._hide_mode_in_step, type(optimizer))
         self._begin(optimizer, sys._getframe(1))
-        interceptor.tell(self._watch.before_update, optimizer)
-        if is_outermost and callable(kwargs.get("closure")):
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        has_closure = is_outermost and callable(closure)
+        if interceptor.tell(self._watch.before_update, optimizer, has_closure):
+            self._drop(None)
+        if not has_closure:
+            return None
+        if "closure" in kwargs:
             return args, {**kwargs, "closure": self._watched(kwargs["closure"])}
-        if is_outermost and len(args) > 1 and callable(args[1]):
-            return (args[0], self._watched(args[1]), *args[2:]), kwargs
-        return None
+        return (args[0], self._watched(args[1]), *args[2:]), kwargs
+
+    def _drop(self, loss: Any) -> None:
+        optimizer = self._optimizer
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not self._code_of_step:
+            frame = frame.f_back
+        if frame is None:
+            # The script holds a `step` from before it was wrapped. Any optimizer passes these over.
+            for weight in parameters_of(optimizer):
+                weight.grad = None
+            return
+        try:
+            self._interceptor.tell(self._watch.after_dropped_update, optimizer)
+        finally:
+            self._end()
+        raise _Dropped(loss)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if is_dynamo_compiling() or self._optimizer is not optimizer:
@@ -127,7 +166,8 @@ class UpdateInterceptor:
                 if is_hidden:
                     gate.hide_mode()
                 self._begin(optimizer, frame)
-            tell(self._watch.after_closure)
+            if tell(self._watch.after_closure):
+                self._drop(result)
             return result
 
         return call
@@ -143,3 +183,32 @@ class UpdateInterceptor:
             return scaled
 
         return scale
+
+    def _update_scale(self, original: Function) -> Function:
+        interceptor = self._interceptor
+
+        def update(scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+            is_dropped = interceptor.unwatched(interceptor.tell)(self._watch.on_scaler_update)
+            state = scaler.state_dict() if is_dropped else None
+            original(scaler, *args, **kwargs)
+            if state:
+                interceptor.unwatched(scaler.load_state_dict)(state)
+
+        return update
+
+    def _step_schedule(self, original: Function) -> Function:
+        training = self._watch.training
+
+        def step(scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # With an argument, the script says itself where the schedule stands.
+            if self._is_scheduling or args or kwargs or training.dropper is None:
+                return original(scheduler, *args, **kwargs)
+            if self._interceptor.tell(training.dropper.holds_back, scheduler, training.step):
+                return None
+            self._is_scheduling = True  # One scheduler may step others.
+            try:
+                return original(scheduler)
+            finally:
+                self._is_scheduling = False
+
+        return step

@@ -38,6 +38,7 @@ class Layout:
         self.survey(module)
         # Statistics that were bad from the start are not a forward pass's doing.
         self.newly_spoiled_statistic()
+        self._spoiled_from_start = frozenset(self._spoiled)
 
     def survey(self, module: nn.Module) -> None:
         named = list(module.named_modules())
@@ -74,7 +75,9 @@ class Layout:
         snapshot.is_trial = trial is not None
         if module.training:
             for table in self._buffer_tables:
-                snapshot.buffers[id(table)] = {name: _copy(item) for name, item in table.items()}
+                snapshot.buffers[id(table)] = {
+                    name: copy_of_buffer(item) for name, item in table.items()
+                }
         return snapshot
 
     def learn_generators(self, trial: randomness.Saved) -> None:
@@ -83,6 +86,13 @@ class Layout:
             is_known = any(generator is known for known in self.other_generators)
             if not is_known and not _is_same_state(state, randomness.state_of(generator)):
                 self.other_generators.append(generator)
+
+    def tables_of_buffers(self) -> list[dict[str, Any]]:
+        return [*self._buffer_tables, *(table for _, table, _ in self.norms)]
+
+    def forget_spoiled_statistics(self) -> None:
+        """Call it when they have been put back."""
+        self._spoiled = set(self._spoiled_from_start)
 
     def newly_spoiled_statistic(self) -> str | None:
         known = [(path, table[name]) for path, table, name in self.norms]
@@ -121,7 +131,7 @@ class Snapshot:
                 table = private.own_tensors(part)[1]
                 if isinstance(table, dict):
                     saved = self.buffers.get(id(table), table)
-                    table = {name: _copy(item) for name, item in saved.items()}
+                    table = {name: copy_of_buffer(item) for name, item in saved.items()}
                     if mend_statistics and attributes.get("training"):
                         _mend_statistics(table)
                 copies = {name: _shallow_copy(name, item) for name, item in attributes.items()}
@@ -143,7 +153,7 @@ def _shallow_copy(name: str, attribute: Any) -> Any:
     return attribute.copy() if is_own else attribute
 
 
-def _copy(buffer: Any) -> Any:
+def copy_of_buffer(buffer: Any) -> Any:
     is_plain = type(buffer) is torch.Tensor and not buffer.requires_grad
     return buffer.clone() if is_plain and buffer.numel() <= _LARGEST_COPIED_BUFFER else buffer
 

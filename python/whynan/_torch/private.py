@@ -22,6 +22,9 @@ _C: Any = torch._C
 COMPILER = "torch._dynamo"
 NormWithStatistics = _NormBase
 LossModule = _Loss
+FSDP_CLASSES = ("FSDPModule", "FullyShardedDataParallel")
+# The attributes under which wrappers keep the user's module.
+WRAPPED_MODULES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 # The owners of what `intercept` and `loading` replace.
 FETCHERS = (
@@ -40,6 +43,8 @@ is_jit_tracing: Callable[[], bool] = _C._is_tracing
 current_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+
+swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
 
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_mode_at: Callable[[int], object] = _C._get_function_stack_at
@@ -167,3 +172,44 @@ def as_a_worker(dataset: Any, workers: int) -> Iterator[None]:
 def loader_state(iterator: Any) -> tuple[Any, Any, int, int]:
     """The dataset, the collate function, the number of workers and the batches given so far."""
     return iterator._dataset, iterator._collate_fn, iterator._num_workers, iterator._num_yielded
+
+
+def default_store() -> Any:
+    return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def collective_timeout() -> float:
+    """In seconds, for the default process group."""
+    group = _torch.distributed.group.WORLD
+    try:
+        timeouts = [group._get_backend(device).options._timeout for device in group._device_types]
+        return float(min(timeouts).total_seconds())
+    except (AttributeError, RuntimeError, ValueError):
+        return 600.0  # NCCL's default, the shortest.
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def sharded_compute_type(module: Any) -> torch.dtype | None:
+    """The type in which a module that `fully_shard` was applied to computes, if it has its own."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return None
+    dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.param_dtype
+    return dtype
+
+
+def drop_sharding_hooks(module: Any) -> None:
+    """Of `fully_shard`'s hooks, only the casts of mixed precision stay."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return
+    state = module._get_fsdp_state()
+    casts = (
+        lambda _, args, kwargs: state._cast_forward_inputs(args, kwargs),
+        lambda _, args, output: state._cast_output_dtype(output),
+    )
+    for table, cast in zip(forward_hooks(module), casts):
+        for key, hook in list(table.items()):
+            if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp"):
+                table[key] = cast

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import linecache
 import os
-import sys
+import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any, Callable
 
 import torch
 
-from whynan import _core
-from whynan._boot.facts import encodable
-from whynan._process import shortened
+from whynan import _core, _sources
+from whynan._sources import source_at as source_at
 
 PROXY_NAME = "<whynan>"
 _PLUMBING = (
@@ -26,13 +23,20 @@ _PLUMBING = (
     "<frozen ",
 )
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+# Of transformers, only the models and their losses are the user's business.
+_TRAINERS = re.compile(
+    r"-packages/(accelerate|lightning|lightning_fabric|lightning_utilities|pytorch_lightning"
+    r"|ignite|deepspeed|tqdm|transformers/(trainer\w*|modeling_layers|utils))(/|\.py$)"
+)
 
 
 @cache
 def is_plumbing(file: str) -> bool:
-    """Whether `file` belongs to torch, to whynan or to Python itself."""
+    """Whether `file` belongs to torch, to a trainer, to whynan or to Python itself."""
+    if file.startswith(_PLUMBING) or _TRAINERS.search(file):
+        return True
     is_installed = "/site-packages/" in file or "/dist-packages/" in file
-    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed)
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed
 
 
 class Site:
@@ -68,47 +72,14 @@ def forget_sites() -> None:
 
 
 def users_variables() -> Iterator[tuple[str, object]]:
-    """Those of the code that is running, innermost first, and of the main module."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not is_plumbing(frame.f_code.co_filename):
-            yield from _variables_of(frame)
-        frame = frame.f_back
-    yield from list(getattr(sys.modules.get("__main__"), "__dict__", {}).items())
-
-
-def _variables_of(frame: FrameType) -> list[tuple[str, object]]:
-    """Before Python 3.13, reading `f_locals` leaves a copy on the frame that keeps them alive."""
-    code, scope = frame.f_code, frame.f_locals
-    variables = list(scope.items())
-    is_copy = type(scope) is dict and code.co_flags & inspect.CO_OPTIMIZED
-    # Beyond the frame, `scope` and the argument, a debugger or a caller of `locals()` holds it.
-    if is_copy and frame.f_trace is None and sys.getrefcount(scope) <= 3:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            scope.pop(name, None)
-    return variables
+    return _sources.users_variables(is_plumbing)
 
 
 @lru_cache(maxsize=4096)
 def source_of(site: Site | None) -> _core.Source:
-    if site is None:
-        return _core.Source()
-    code, offset = site.code, site.offset
-    if sys.version_info < (3, 11):
-        import dis
-
-        lines = [line for start, line in dis.findlinestarts(code) if start <= offset]
-        return source_at(code.co_filename, lines[-1] if lines else code.co_firstlineno)
-    line, last_line, begin, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
-    source = source_at(code.co_filename, line or code.co_firstlineno)
-    source.begin = begin or 0
-    source.end = (end or 0) if line == last_line else len(source.text.encode())
-    return source
-
-
-def source_at(file: str, line: int) -> _core.Source:
-    text = linecache.getline(file, line).rstrip("\r\n")
-    return _core.Source(file=encodable(shortened(file)), line=line, text=encodable(text))
+    return (
+        _core.Source() if site is None else _sources.source_of_instruction(site.code, site.offset)
+    )
 
 
 def callee_at(site: Site | None) -> str:

@@ -35,6 +35,16 @@ def is_bad(tensor: torch.Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and not math.isfinite(peak(tensor))
 
 
+def is_on_accelerator(tensor: torch.Tensor) -> bool:
+    """Whether reading it makes the host wait."""
+    return not tensor.is_cpu
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_torchs or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+
+
 def _peaks_by_torch(tensors: Sequence[torch.Tensor]) -> list[float]:
     """Reduces on each device, and waits for it once."""
     found = [0.0] * len(tensors)

@@ -6,21 +6,47 @@ from typing import Any, Callable
 
 import torch
 
-from whynan._core import Harm
+from whynan._core import Harm, Report
+from whynan._options import Options
+from whynan._torch.dropping import Dropper
+from whynan._torch.growth import GrowthWatch
 from whynan._torch.incident import Incident
+from whynan._torch.last_good import LastGood
 from whynan._torch.loading import Loads
 from whynan._torch.progress import Progress
+from whynan._torch.ranks import Ranks
 from whynan._torch.recording import Aim, Recording, record
+from whynan._torch.rollback import Rollback
 from whynan._torch.sources import Site
 from whynan._torch.tape import Tape
 from whynan._torch.weights import Weights
 
 
 class Training:
-    def __init__(self, investigate: Callable[[Incident], None], announce: Callable[[], None]):
-        """`investigate` ends the training if it finds a cause. `announce` publishes the counts."""
+    def __init__(
+        self,
+        options: Options,
+        investigate: Callable[[Incident], None],
+        announce: Callable[[], None],
+        warn: Callable[[Report], None],
+    ) -> None:
+        """`investigate` may end the training. `announce` publishes the counts."""
         self.tape = Tape()
-        self.weights = Weights()
+        self.ranks = Ranks(options.folder)
+        self.weights = Weights(self.ranks.notice)
+        self.growth = GrowthWatch(warn)
+        self.rollback: Rollback | None = None
+        self.dropper: Dropper | None = None
+        self.last_good: LastGood | None = None
+        if options.skips_bad_steps or options.state_path:
+            self.rollback = Rollback()
+            if options.skips_bad_steps:
+                self.dropper = Dropper(self.rollback)
+            if options.state_path:
+                self.last_good = LastGood(options.state_path, self.weights, self.rollback)
+        self.is_device_lost = False
+        # An optimizer that calls its closure again has already moved the weights.
+        self.is_amid_update = False
         self.loads = Loads()
         self.progress = Progress()
         self.announce = announce

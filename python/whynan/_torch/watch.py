@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -12,10 +14,11 @@ from whynan._boot.facts import describe_error
 from whynan._core import Harm
 from whynan._torch import private, randomness, tensors
 from whynan._torch.calls import Kind, writes_by_keyword
+from whynan._torch.dropping import Dropper
 from whynan._torch.gradients import GradientCheck
 from whynan._torch.incident import Incident, Update
 from whynan._torch.loading import Fetch, Load, Loads, innermost
-from whynan._torch.recording import Aim, record, record_ending
+from whynan._torch.recording import Aim, Recording, record, record_ending
 from whynan._torch.results import ResultCheck
 from whynan._torch.sources import Site, current_site
 from whynan._torch.tape import Entry, Gradient, is_weight, outside_tensor
@@ -25,6 +28,9 @@ from whynan._torch.weights import rate_of
 
 _MOST_BACKWARD_PASSES_IN_A_SEGMENT = 16
 _SIZE_OF_AN_EVALUATION = 512  # On the tape; a segment then holds 16.
+_SECONDS_BETWEEN_ANNOUNCEMENTS = 1.0
+# An update that makes a weight bad in a wide type does so at once, or after a blow-up.
+_UPDATES_AWAITED = 16
 _BY_HAND = 0  # In place of an optimizer's id.
 
 
@@ -47,6 +53,8 @@ class Watch:
         self._passes_since_update = 0
         self._is_updating_by_hand = False
         self._closure_calls = 0
+        self._next_announcement = 0.0
+        self._unchecked_statistics: list[Entry] = []
         # By optimizer, the ids of the tensors in its state that were bad before its first update.
         self._bad_state: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
@@ -91,7 +99,7 @@ class Watch:
                 self._count_backward()
 
     def call_failed(self, entry: Entry, error: Exception) -> None:
-        if not isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)):
+        if not tensors.is_out_of_memory(error):
             recording = record(
                 self._tape, Aim.GRADIENTS if entry.kind.is_backward else Aim.ERROR, [entry]
             )
@@ -122,33 +130,70 @@ class Watch:
             incident.error = describe_error(error)
             self._failure = _Failure(id(error), None, incident)
 
-    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_update(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> bool:
+        """Whether to drop the update."""
         self._closure_calls = 0
         if self.training.last_optimizer() is not optimizer:
             self._meet(optimizer)
-        self.after_closure()
+        return not has_closure and self.after_closure()
 
     def before_closure(self) -> None:
         self._closure_calls += 1
         if self._closure_calls > 1:
+            self.training.is_amid_update = True
             self._cut()
             self._weights.weigh(self.training.step, rate_of(self.training.last_optimizer()))
 
-    def after_closure(self) -> None:
+    def after_closure(self) -> bool:
+        """The last moment before the weights change. Returns whether to drop the update."""
+        training = self.training
         self._results.settle()
-        self.gradients.settle()
+        if training.dropper is None:
+            self.gradients.settle(is_common=True)
+        elif self._drop_if_bad(training.dropper):
+            return True
+        if training.last_good is not None and self._may_copy_state():
+            training.last_good.before_update(training.step)
+        return False
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         training = self.training
         training.has_hidden_code |= not training.progress.backward_passes
-        spoiled = self._weights.weigh(training.step + 1, rate_of(optimizer))
-        if spoiled is not None:
+        training.is_amid_update = False
+        step, rate = training.step, rate_of(optimizer)
+        if step >= _UPDATES_AWAITED and self._weights.can_wait and not training.growth.is_wild:
+            self.gradients.put_off(partial(self._weigh_late, step, rate))
+        elif (spoiled := self._weights.weigh(step + 1, rate)) is not None:
             training.investigate(self._spoiled_by_update(optimizer, spoiled))
         self._count_update(id(optimizer))
+
+    def after_dropped_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._count_update(id(optimizer))
+
+    def on_scaler_update(self) -> bool:
+        """Whether the scaler has left out a step for a bad batch, and not for an overflow."""
+        training, dropper = self.training, self.training.dropper
+        # The other ranks cannot tell the two apart, and all must keep the same scale.
+        if dropper is None or not dropper.has_failure or training.ranks.rank is not None:
+            return False
+        dropper.drop(training.step, self.gradients.all(), self._passes_since_update)
+        self._count_update(id(training.last_optimizer() or self._weights.updaters()[0]))
+        return True
+
+    def finish_without_device(self, error: BaseException | None) -> None:
+        """The error comes some calls after the one that is at fault."""
+        calls = [*self._tape.current.entries]
+        if self._failure is not None and isinstance(self._failure.incident.subject, Recording):
+            calls += self._failure.incident.subject.entries
+        forward = [each for each in calls if not each.kind.is_backward and each.written is None]
+        incident = self.training.incident(Harm.ERROR, record(self._tape, Aim.ERROR, forward), None)
+        incident.error = "a device-side assert" if error is None else describe_error(error)
+        self.training.investigate(incident)
 
     def finish(self, error: BaseException | None) -> None:
         """Look into whatever is still open when the script ends."""
         training, failure = self.training, self._failure
+        self._check_postponed_statistics()
         self._results.on_batch_end()
         self.gradients.finish(has_failed=error is not None)
         if failure is not None and (
@@ -173,6 +218,27 @@ class Watch:
         self.training.loads = Loads()
         self._weights.let_go()
 
+    def _drop_if_bad(self, dropper: Dropper) -> bool:
+        if self._weights.is_sharded:
+            is_bad = self.gradients.settle_with_all_ranks()
+        else:
+            self.gradients.settle()
+            is_bad = dropper.has_failure and self.gradients.are_bad()
+        if is_bad:
+            dropper.drop(self.training.step, self.gradients.all(), self._passes_since_update)
+        return dropper.is_dropping
+
+    def _may_copy_state(self) -> bool:
+        training = self.training
+        return not (training.growth.is_wild or training.is_amid_update or self._weights.is_sharded)
+
+    def _weigh_late(self, step: int, rate: float | None) -> None:
+        spoiled = self._weights.weigh(step + 1, rate)
+        if spoiled is not None:
+            incident = self.training.incident(Harm.WEIGHTS, None, None)
+            incident.tensor, incident.step, incident.is_step_known = spoiled, step, True
+            self.training.investigate(incident)
+
     def _is_last(self, failure: _Failure) -> bool:
         """A script may catch the exception, print it and end."""
         if failure.serial is None or failure.incident.step != self.training.step:
@@ -186,10 +252,14 @@ class Watch:
         return entry
 
     def _cut(self) -> None:
+        if self._unchecked_statistics:
+            self._check_postponed_statistics()
         self._results.on_batch_end()
         self._tape.cut()
         self._passes_in_segment = 0
         self._failure = None
+        if self.training.dropper is not None:
+            self.training.dropper.end_batch()
 
     def _before_opaque_call(self, entry: Entry) -> Entry:
         module = entry.function
@@ -200,6 +270,8 @@ class Watch:
             if layout.has_weights:
                 entry.model_call = entry.serial
                 self._tape.current.has_model_call = True
+            if self.training.rollback is not None and module.training:
+                self.training.rollback.before_call(entry)
         return entry
 
     def _after_opaque_call(self, entry: Entry, outputs: Sequence[torch.Tensor]) -> None:
@@ -210,19 +282,35 @@ class Watch:
             layout.learn_generators(entry.snapshot.randomness)
             if layout.is_compiled:
                 training.compiled.add(type(private.uncompiled(module) or module).__name__)
-        statistic = layout.newly_spoiled_statistic() if layout.norms and module.training else None
-        if statistic is not None:
-            recording = record(self._tape, Aim.STATISTICS, [entry])
-            incident = training.incident(Harm.NORM_STATISTICS, recording, entry.site)
-            incident.tensor = statistic
-            training.investigate(incident)
+        # Under sharding the loss shows it, at a point where all ranks can share their weights.
+        if layout.norms and module.training and not self._weights.is_sharded:
+            if self._weights.can_wait and entry.grad_enabled and training.dropper is None:
+                self._unchecked_statistics.append(entry)
+            else:
+                self._check_statistics(entry)
         if layout.has_weights and not (entry.grad_enabled and module.training):
             # With no loader, nothing else may end a segment for a long time.
             self._tape.current.size += _SIZE_OF_AN_EVALUATION
             self._results.on_evaluation(entry, outputs)
 
+    def _check_statistics(self, entry: Entry) -> None:
+        statistic = entry.snapshot.layout.newly_spoiled_statistic()
+        if statistic is not None:
+            recording = record(self._tape, Aim.STATISTICS, [entry])
+            incident = self.training.incident(Harm.NORM_STATISTICS, recording, entry.site)
+            incident.tensor = statistic
+            self.training.investigate(incident)
+
+    def _check_postponed_statistics(self) -> None:
+        while self._unchecked_statistics:
+            self._check_statistics(self._unchecked_statistics.pop(0))
+
     def _before_backward(self, entry: Entry, losses: list[torch.Tensor]) -> None:
         training = self.training
+        if training.dropper is not None:
+            training.dropper.before_backward()
+        if self._unchecked_statistics:
+            self.gradients.put_off(self._check_postponed_statistics)
         if self._is_updating_by_hand:
             self._is_updating_by_hand = False
             self._weights.weigh(training.step, None)
@@ -235,14 +323,28 @@ class Watch:
             training.are_gradients_cleared = self.gradients.are_clear()
 
     def _count_backward(self) -> None:
-        self.training.progress.count_backward()
+        training = self.training
+        training.progress.count_backward()
         self._passes_in_segment += 1
         self._passes_since_update += 1
         self._tape.has_graph = False
-        if self.training.progress.backward_passes == 1:
-            self.training.announce()
+        if training.dropper is not None and not self._weights.optimizers:
+            self._drop_ahead_of_the_script(training.dropper)
+        # A signal may end the process at any time.
+        if time.monotonic() > self._next_announcement:
+            self._next_announcement = time.monotonic() + _SECONDS_BETWEEN_ANNOUNCEMENTS
+            training.announce()
         if self._passes_in_segment >= _MOST_BACKWARD_PASSES_IN_A_SEGMENT:
             self._cut()
+
+    def _drop_ahead_of_the_script(self, dropper: Dropper) -> None:
+        """An update by hand reads the gradients, into its momentum say, before it is noticed."""
+        if self.training.ranks.rank is not None:
+            return  # The script has yet to exchange them.
+        if self._drop_if_bad(dropper):
+            dropper.hold(self._weights.alive())
+        elif not self.training.progress.has_updated:
+            dropper.after_update()  # No write may ever show it.
 
     def _meet(self, optimizer: torch.optim.Optimizer) -> None:
         self.training.last_optimizer = ref(optimizer)
@@ -258,6 +360,10 @@ class Watch:
         )
         self._passes_since_update = 0
         self._cut()
+        if self.training.rollback is not None:
+            self.training.rollback.forget()
+        if self.training.dropper is not None:
+            self.training.dropper.after_update()
 
     def _spoiled_by_update(self, optimizer: Any, weight: torch.Tensor) -> Incident:
         gradient = weight.grad
@@ -301,7 +407,8 @@ class Watch:
     def _notice_update_by_hand(self, weight: torch.Tensor) -> None:
         """Call it before a write to a weight."""
         if self._passes_since_update and not self._weights.awaits_optimizer(weight):
-            self.after_closure()
+            if self.after_closure() and self.training.dropper is not None:
+                self.training.dropper.hold(self._weights.alive())
             self._is_updating_by_hand = True
             self._count_update(_BY_HAND)
 
@@ -309,7 +416,10 @@ class Watch:
         weight = entry.written
         if not (isinstance(weight, torch.Tensor) and is_weight(weight)):
             self._tape.add(entry, result)
-        elif self._weights.is_newly_bad(weight):
+            return
+        if self.training.dropper is not None:
+            self.training.dropper.after_write(weight)
+        if self._weights.is_newly_bad(weight):
             recording = record(self._tape, Aim.TENSORS, [entry], [weight])
             incident = self.training.incident(Harm.WEIGHTS, recording, entry.site)
             incident.tensor = weight

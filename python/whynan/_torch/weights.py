@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import math
+import re
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
 
 from whynan import _core
-from whynan._torch import tensors
+from whynan._torch import private, sharding, tensors
 from whynan._torch.modules import Layout, is_due, unwrapped
 from whynan._torch.sources import Site, callee_at, users_variables
 
 _SURVEY_INTERVAL = 1024
+_WRAPPERS = re.compile(rf"(^|\.)({'|'.join(private.WRAPPED_MODULES)})\b")
 
 
 class Weights:
-    def __init__(self) -> None:
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        """`on_news` is called for each new module and optimizer."""
+        self.is_sharded = False
+        # They lie on an accelerator, in a type that an ordinary update does not overflow.
+        self.can_wait = False
+        self._on_news = on_news
+        self._updaters: list[weakref.ref[Any]] = []
         self.history = _core.History()
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._layouts: dict[int, Layout] = {}
@@ -38,13 +46,29 @@ class Weights:
             layout = self._layouts[key] = Layout(module)
             self._sites[key] = site
             self._is_stale |= layout.has_weights
+            self.is_sharded = self.is_sharded or sharding.is_sharded(module)
+            self._on_news()
             weakref.finalize(module, _forget, key, self._layouts, self._sites).atexit = False
         return layout
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self.optimizers:
             self.optimizers.add(optimizer)
+            self._updaters = [*map(weakref.ref, self.updaters()), weakref.ref(optimizer)]
             self._is_stale = True
+            self._on_news()
+
+    def updaters(self) -> list[Any]:
+        """The optimizers, in the order in which they were made."""
+        return [optimizer for weak in self._updaters if (optimizer := weak()) is not None]
+
+    def optimized(self) -> list[torch.Tensor]:
+        return [weight for each in self.optimizers for weight in parameters_of(each)]
+
+    def gradients(self) -> list[torch.Tensor]:
+        """Those that an update would use."""
+        updated = self.optimized() or self.alive()
+        return [each for weight in updated if (each := weight.grad) is not None]
 
     def alive(self) -> list[torch.Tensor]:
         return [tensor for weak in self._tracked if (tensor := weak()) is not None]
@@ -67,6 +91,9 @@ class Weights:
         # A loop without modules may make new leaves at each step, which take the old ones' places.
         are_successors = self._are_bare and len(weights) == len(self._tracked)
         self._tracked = [weakref.ref(tensor) for tensor in weights]
+        self.can_wait = bool(weights) and all(
+            tensors.is_on_accelerator(each) and each.dtype is not torch.float16 for each in weights
+        )
         if not are_successors:
             self.history = _core.History()
             names = self.names()
@@ -91,7 +118,7 @@ class Weights:
 
     def spoiled_unseen(self) -> torch.Tensor | None:
         """A weight that holds a NaN which no check has met."""
-        updated = [weight for each in self.optimizers for weight in parameters_of(each)]
+        updated = self.optimized()
         tracked = set(map(id, self.alive()))
         # An optimizer that never ran may hold weights that were never initialised.
         used = [w for w in updated if id(w) in tracked or w.grad is not None] or self.alive()
@@ -158,7 +185,7 @@ class Weights:
             names.setdefault(id(weight), f"parameter {position}")
             if weight.grad is not None:
                 names.setdefault(id(weight.grad), f"{names[id(weight)]}.grad")
-        return names
+        return {key: _WRAPPERS.sub("", name).lstrip(".") for key, name in names.items()}
 
     def _declared(self) -> Iterable[torch.Tensor]:
         for layout in list(self._layouts.values()):

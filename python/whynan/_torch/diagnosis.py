@@ -1,0 +1,127 @@
+"""Has the core look into one incident, within the time and the memory that there are."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+
+from whynan import _core
+from whynan._boot.facts import describe_error
+from whynan._capsule.staging import investigate
+from whynan._core import Action, Harm
+from whynan._torch import lost_device, private, sharding, tensors
+from whynan._torch.failing_batch import describe_batch
+from whynan._torch.incident import Incident, Update, sighting_of
+from whynan._torch.recording import Recording
+from whynan._torch.subject import Subject
+from whynan._torch.training import Training
+
+_OUT_OF_TIME = "the diagnosis was cut short, as the other ranks would have timed out"
+_CUT_OFF = "the process ended during the diagnosis, as it does when memory runs out"
+_NOT_GATHERED = "the weights are sharded, and the other ranks were not at hand to share theirs"
+
+
+class Diagnosis:
+    def __init__(self, incident: Incident, training: Training) -> None:
+        self._incident = incident
+        self._training = training
+        self._deadline = time.monotonic() + training.ranks.seconds_allowed
+        self._names = training.weights.names()
+        optimizer = training.last_optimizer() or next(iter(training.weights.updaters()), None)
+        self._optimizer = optimizer
+        self._sighting = sighting = sighting_of(incident, self._names, optimizer)
+        sighting.rank = training.ranks.rank
+        sighting.gradients_never_cleared = sighting.step > 1 and not training.are_gradients_cleared
+        self._first_repeat: _core.Trace | None = None
+        self.has_met_all_ranks = False
+        self.was_received = False
+
+    def without_repeat(self, why: str = _CUT_OFF) -> _core.Report:
+        return _core.investigate(
+            lambda _: _core.Trace(gaps=[why]), self._sighting, self._training.weights.history
+        )
+
+    def run(self) -> _core.Report:
+        with warnings.catch_warnings(), private.eagerly(), self._repeatable() as can_repeat:
+            warnings.simplefilter("ignore")
+            found = self._investigate() if can_repeat else self.without_repeat(_NOT_GATHERED)
+        if found.verdict == "failing":
+            self._annotate(found)
+        return found
+
+    def _investigate(self) -> _core.Report:
+        training = self._training
+        subject = Subject(self._incident, training, self._names)
+
+        def run(experiment: _core.Experiment) -> _core.Trace:
+            if experiment.action is not Action.RELOAD and time.monotonic() > self._deadline:
+                return _core.Trace(error=_OUT_OF_TIME, gaps=[_OUT_OF_TIME])
+            trace = subject.run(experiment)
+            self._first_repeat = self._first_repeat or trace
+            return trace
+
+        try:
+            return investigate(run, self._sighting, training.weights.history, "torch")
+        except (MemoryError, RuntimeError) as error:
+            if not tensors.is_out_of_memory(error):
+                raise
+            why = f"memory is too short to repeat the step: {describe_error(error)}"
+        self._first_repeat = None
+        return self.without_repeat(why)
+
+    @contextmanager
+    def _repeatable(self) -> Iterator[bool]:
+        """Sets the models up so that this process alone can repeat the step, if that can be."""
+        incident, training = self._incident, self._training
+        with ExitStack() as stack:
+            if not isinstance(incident.subject, Recording):
+                yield True
+            elif training.is_device_lost:
+                stack.enter_context(lost_device.on_the_host(incident.subject))
+                yield True
+            else:
+                yield not training.weights.is_sharded or self._make_whole(stack, incident.subject)
+
+    def _make_whole(self, stack: ExitStack, recording: Recording) -> bool:
+        incident, weights = self._incident, self._training.weights
+        if incident.is_common:
+            self.has_met_all_ranks = self._training.ranks.meet(f"step-{incident.step}")
+        models = [model for _, model in weights.models() if sharding.is_sharded(model)]
+        needs_no_weights = incident.error.startswith("IndexError") and sharding.is_in_place(models)
+        if not (self.has_met_all_ranks or needs_no_weights):
+            return False
+        stack.enter_context(
+            sharding.made_whole(models, recording.entries, gathers=self.has_met_all_ranks)
+        )
+        self._names.update(weights.names())
+        return True
+
+    def _annotate(self, found: _core.Report) -> None:
+        incident, repeat = self._incident, self._first_repeat
+        is_repeated = repeat is not None and bool(repeat.targets) and not repeat.error
+        if repeat is not None and is_repeated and self._training.ranks.rank is not None:
+            values = repeat.values
+            is_finite = not any(tensors.has_bad(values[i].stats) for i in repeat.targets)
+            self.was_received = is_finite and incident.harm is Harm.GRADIENT
+        if self.was_received:
+            _core.mark_as_received(found)
+        elif not is_repeated and incident.harm is not Harm.ERROR:
+            with suppress(MemoryError, RuntimeError):
+                if batch := describe_batch(incident.subject, self._training.loads):
+                    found.remark("batch", batch)
+        if not self._training.is_device_lost:
+            is_counted = isinstance(incident.subject, Update)
+            _core.add_optimizer_count(found, incident.step, _count_of(self._optimizer) - is_counted)
+
+
+def _count_of(optimizer: torch.optim.Optimizer | None) -> int:
+    """The updates that it has made, also before a resume. Plain SGD does not count them."""
+    holders = [] if optimizer is None else [*optimizer.state.values(), *optimizer.param_groups]
+    counts = [each.get("step") for each in holders if isinstance(each, dict)]
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return max((int(count) for count in counts if count is not None), default=0)
+    return 0

@@ -1,0 +1,96 @@
+"""`--save-state`: the weights and the optimizer's state from before the failure."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from whynan._torch import sharding, tensors
+from whynan._torch.rollback import Rollback
+from whynan._torch.weights import Weights
+
+State = dict[str, Any]
+
+_LARGEST_ALWAYS_COPIED = 1 << 18  # In elements.
+_SHARE_OF_TIME = 0.02
+
+
+class LastGood:
+    """Most failures are seen before the update. For the others, it keeps a copy on the host."""
+
+    def __init__(self, path: str, weights: Weights, rollback: Rollback) -> None:
+        self.path = path
+        self._weights = weights
+        self._rollback = rollback
+        self._copy: State | None = None
+        self._next_copy = 0.0
+
+    def before_update(self, step: int) -> None:
+        began = time.monotonic()
+        if began < self._next_copy or (self._copy is not None and self._copy["step"] == step):
+            return
+        self._copy = None  # Or there would be two for a moment.
+        self._copy = _on_host(self._present(step))
+        if sum(weight.numel() for weight in self._weights.alive()) > _LARGEST_ALWAYS_COPIED:
+            self._next_copy = began + (time.monotonic() - began) / _SHARE_OF_TIME
+
+    def save(self, step: int, *, are_weights_good: bool) -> str:
+        """Says what it did."""
+        state = self._copy
+        if are_weights_good:
+            self._rollback.restore_buffers()
+            state = self._present(step)
+        return self._write(state)
+
+    def save_sharded(self, step: int) -> str:
+        """A collective, in which only rank 0 writes and has something to say."""
+        self._rollback.restore_buffers()
+        model = next(each for _, each in self._weights.models() if sharding.is_sharded(each))
+        weights, optimizer = sharding.full_state(model, list(self._weights.optimizers))
+        if torch.distributed.get_rank() != 0:
+            return ""
+        return self._write({"step": step, "model": weights, "optimizer": optimizer})
+
+    def _present(self, step: int) -> State:
+        model: dict[str, Any] = {}
+        for name, each in self._weights.models():
+            model.update(each.state_dict(prefix=f"{name}." if name else ""))
+        if not model:
+            names = self._weights.names()
+            model = {names[id(weight)]: weight.detach() for weight in self._weights.alive()}
+        optimizers = [each.state_dict() for each in self._weights.updaters()]
+        if len(optimizers) == 1:
+            return {"step": step, "model": model, "optimizer": optimizers[0]}
+        return {"step": step, "model": model, "optimizers": optimizers}
+
+    def _write(self, state: State | None) -> str:
+        if state is None or not state["model"] or _holds_nan(state["model"]):
+            return "not saved: no good weights were seen"
+        partial = os.path.join(os.path.dirname(self.path), f".whynan-{os.getpid()}.state")
+        try:
+            torch.save(state, partial)
+            os.replace(partial, self.path)
+        except (OSError, RuntimeError) as error:
+            with suppress(OSError):
+                os.unlink(partial)
+            return f"not saved: cannot write '{self.path}': {error}"
+        return f"{self.path} holds the weights and the optimizer from before step {state['step']}"
+
+
+def _holds_nan(model: Mapping[str, Any]) -> bool:
+    floats = [each for each in model.values() if torch.is_tensor(each) and each.is_floating_point()]
+    return any(map(math.isnan, tensors.peaks(floats)))
+
+
+def _on_host(item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return item.detach().to("cpu", copy=True)
+    if isinstance(item, dict):
+        return {key: _on_host(each) for key, each in item.items()}
+    return [_on_host(each) for each in item] if isinstance(item, list) else item
