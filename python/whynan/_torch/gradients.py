@@ -66,6 +66,8 @@ class GradientCheck:
         if len(losses) != 1 or losses[0].numel() != 1:
             losses = [loss for loss in losses if loss.numel() == 1]
         tape, dropper = self._training.tape, self._training.dropper
+        if len(losses) == 1:
+            tape.note_loss(losses[0])
         can_wait = backward.kind.is_backward and dropper is None
         if losses and tensors.is_on_accelerator(losses[0]) and can_wait:
             self.put_off(partial(self._read_loss, backward, losses))
