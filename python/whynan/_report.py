@@ -43,15 +43,10 @@ class Report:
 
 
 class NumericError(ArithmeticError):
-    """Training under `watch()` failed numerically. `report` names the cause.
-
-    `batch` holds the tensors of the failing step's batch, nested as the loader gave them. Without a
-    loader it lists the model's inputs, and it is None if neither is known.
-    """
+    """Training under `watch()` failed numerically. `report` names the cause."""
 
     __module__ = "whynan"
 
-    def __init__(self, report: Report, batch: Any = None) -> None:
+    def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
-        self.batch = batch

@@ -36,9 +36,7 @@ class Watch:
         if boot is not None:
             boot.watched_process.open_watcher()
         self._report = None
-        self._watcher = Watcher(
-            stop_error=lambda report: NumericError(Report(report), _bad_batch.take())
-        )
+        self._watcher = Watcher(stop_error=lambda report: _error_for(Report(report)))
         self._watcher.open()
         return self
 
@@ -57,9 +55,15 @@ class Watch:
         report = self._report = Report(concluded)
         # Under `whynan run --on-nan skip`, the block may have survived its failures.
         if concluded.exit_status == 1 and not isinstance(error, NumericError):
-            raise NumericError(report, _bad_batch.take()) from error
+            raise _error_for(report) from error
         if any(finding["rule"] == "error/no-step-seen" for finding in report.findings):
             warnings.warn(str(report), RuntimeWarning, stacklevel=2)
+
+
+def _error_for(report: Report) -> NumericError:
+    error = NumericError(report)
+    error.batch = _bad_batch.take()
+    return error
 
 
 def watch() -> Watch:
