@@ -51,7 +51,7 @@ auto paths_in(std::vector<std::string> cli::Precision::* member) {
 
 template <typename Request>
 int deliver(const Request& request, const std::function<ReportData()>& job) {
-  return cli::deliver(request.json_path, job);
+  return cli::deliver(request.delivery, job);
 }
 
 }  // namespace
@@ -71,7 +71,12 @@ void bind_command(nb::module_& m) {
   nb::class_<cli::Run>(m, "Run")
       .def_ro("target", &cli::Run::target)
       .def_prop_ro("arguments", &arguments_of)
-      .def_prop_ro("json_path", path_in(&cli::Run::json_path))
+      .def_prop_ro("json_path", [](const cli::Run& run) { return to_path(run.delivery.json_path); })
+      .def_prop_ro("html_path", [](const cli::Run& run) { return to_path(run.delivery.html_path); })
+      .def(
+          "adjust",
+          [](const cli::Run& run, ReportData& report) { cli::adjust(run.delivery, report); },
+          "report"_a)
       .def_ro("skips_bad_steps", &cli::Run::skips_bad_steps)
       .def_prop_ro("state_path", path_in(&cli::Run::state_path))
       .def_ro("saves_capsule", &cli::Run::saves_capsule)
@@ -86,7 +91,6 @@ void bind_command(nb::module_& m) {
       .def_prop_ro("actual", path_in(&cli::Precision::actual))
       .def_ro("target", &cli::Precision::target)
       .def_prop_ro("fix_path", path_in(&cli::Precision::fix_path))
-      .def_prop_ro("json_path", path_in(&cli::Precision::json_path))
       .def("deliver", &deliver<cli::Precision>, "job"_a);
 
   nb::class_<cli::Replay>(m, "Replay")
@@ -97,6 +101,10 @@ void bind_command(nb::module_& m) {
 
   m.def("parse_command", &parse_command, "arguments"_a);
   m.def("refusal", &cli::refusal, "problem"_a, "hint"_a);
+  m.def(
+      "is_replaceable",
+      [](const nb::bytes& start) { return cli::is_replaceable({start.c_str(), start.size()}); },
+      "start"_a);
   m.def("version", &cli::version);
 }
 

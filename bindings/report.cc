@@ -9,6 +9,7 @@
 #include "diagnose/conclude.h"
 #include "diagnose/merge.h"
 #include "finding/names.h"
+#include "report/html/page.h"
 #include "report/json.h"
 #include "report/terminal.h"
 #include "rules/error/process.h"
@@ -47,6 +48,9 @@ void bind_report_type(nb::module_& m) {
           },
           "format"_a, "items"_a, "unit"_a)
       .def("to_json", &report::to_json)
+      .def("to_json_with_curves", &report::to_json_with_curves)
+      .def("to_html", &report::to_html)
+      .def("to_html_fragment", &report::to_html_fragment)
       .def_static("from_json", &report::from_json, "text"_a)
       .def("to_terminal", &report::to_terminal, "colour"_a = false);
   m.def("wants_colour", &report::wants_colour, "descriptor"_a);

@@ -92,7 +92,7 @@ Json metadata_of(const Capsule& capsule) {
           {"framework", capsule.framework},
           {"environment", text_of(capsule.environment)},
           {"checksum", checksum_of(capsule, text_of(ops))},
-          {"report", report::to_json(capsule.report)},
+          {"report", report::to_json_with_curves(capsule.report)},
           {"ops", text_of(ops)}};
 }
 

@@ -8,7 +8,6 @@
 #include <memory>
 
 #include "cli/delivery.h"
-#include "diagnose/conclude.h"
 #include "io/read_error.h"
 #include "io/staging.h"
 #include "repair/copy.h"
@@ -76,17 +75,14 @@ int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
   try {
     if (!command.fix_path.empty()) repair::require_writable(command.fix_path);
     std::unique_ptr<scan::Scan> scanned;
-    int verdict_status = kCannotDo;
-    const int status = deliver(command.json_path, [&] {
+    const int status = deliver(command.delivery, [&] {
       scanned = run(command.paths);
-      ReportData report = scan::report_of(*scanned);
-      verdict_status = diagnose::exit_status(report);
-      return report;
+      return scan::report_of(*scanned);
     });
-    if (!command.fix_path.empty() && scanned && status == verdict_status) {
+    if (!command.fix_path.empty() && scanned) {
       const repair::Copy copy =
           repair::write_copy(*scanned, command.paths, command.fix_path, command.imputation);
-      print(text_stream(command.json_path),
+      print(text_stream(command.delivery),
             describe_copy(command, copy, scan::report_of(*run(copy.paths))));
     }
     return status;

@@ -10,6 +10,7 @@
 #include <memory>
 
 #include "cli/explain.h"
+#include "cli/suggestion.h"
 #include "report/text.h"
 
 namespace whynan::cli {
@@ -30,35 +31,96 @@ constexpr std::string_view kRunUsage = R"(Usage: whynan run [OPTIONS] SCRIPT [AR
 )";
 
 constexpr std::string_view kRunFooter =
-    R"(Options come first: whatever follows the script is the script's. The third form reaches
+    R"(Examples:
+  whynan run train.py --epochs 30
+  whynan run --on-nan skip --html report.html -m package.train
+  whynan run -- torchrun --nproc-per-node 2 train.py
+
+Options come first: whatever follows the script is the script's. The third form reaches
 every Python process that the command starts, such as those of torchrun or a shell script.
 
 Exit status: 0 healthy, 1 a numeric failure was found, 2 whynan could not do the job, or
 the script's own status if it failed for another reason.)";
 
 constexpr std::string_view kCheckFooter =
-    R"(A PATH is a log, a checkpoint, a dataset, a config or a capsule: a file, a folder, a glob,
+    R"(Examples:
+  whynan check runs/last/
+  whynan check train.log pipeline.config
+  whynan check --fix repaired.json annotations.json
+
+A PATH is a log, a checkpoint, a dataset, a config or a capsule: a file, a folder, a glob,
 name@N for N shards, or - for standard input. Formats are told by content, and the paths in a
 config are followed.
 
 Exit status: 0 healthy, 1 a cause of failure was found, 2 something could not be checked.)";
 
 constexpr std::string_view kPrecisionFooter =
-    R"(MODEL is an ONNX file, or TensorFlow's .meta, frozen .pb, SavedModel or .keras. An input is
+    R"(Examples:
+  whynan precision model.onnx --input batch.npz --fix mixed.onnx
+  whynan precision model.onnx --input batch.npz --actual device.npz
+  whynan precision saved_model/ --target tflite
+
+MODEL is an ONNX file, or TensorFlow's .meta, frozen .pb, SavedModel or .keras. An input is
 an .npz, an .npy, or a folder of those or of images; without one, the inputs are random.
 
 Exit status: 0 healthy, 1 the model breaks, 2 whynan could not do the job.)";
 
 constexpr std::string_view kReplayFooter =
-    R"(It needs the framework that failed, but neither the script nor the data.
+    R"(Example:
+  whynan replay failure.capsule
+
+It needs the framework that failed, but neither the script nor the data.
 
 Exit status: 0 this machine does not fail, 1 it fails too, 2 whynan could not do the job.)";
 
 constexpr std::array<std::string_view, 5> kVerbs{"run", "check", "precision", "replay", "explain"};
 
-void add_json_option(CLI::App& verb, std::string& path) {
-  verb.add_option("--json", path, "Also write the report as JSON; - for standard output")
-      ->type_name("FILE");
+void add_delivery_options(CLI::App& verb, Delivery& delivery) {
+  const std::string group = "The report";
+  const char* json_help = verb.get_name() == "run" ? "Also write it as JSON"
+                                                   : "Also write it as JSON; - for standard output";
+  verb.add_option("--json", delivery.json_path, json_help)->type_name("FILE")->group(group);
+  verb.add_option("--html", delivery.html_path, "Also write it as a page, with pictures")
+      ->type_name("FILE")
+      ->group(group);
+  verb.add_option("--ignore", delivery.ignored, "Leave out a rule, or a kind; may be repeated")
+      ->type_name("RULE")
+      ->allow_extra_args(false)
+      ->group(group);
+  verb.add_flag("--strict", delivery.is_strict, "Fail on warnings too")->group(group);
+}
+
+std::optional<Reply> check_delivery(const CLI::App& verb, Delivery& delivery) {
+  if (verb.count("--html") > 0 &&
+      (delivery.html_path.empty() || delivery.html_path.starts_with('-'))) {
+    return refusal(fmt::format("--html expects a file name, found '{}'", delivery.html_path));
+  }
+  if (!delivery.html_path.empty() && delivery.html_path == delivery.json_path) {
+    return refusal("--html and --json name the same file");
+  }
+  for (std::string& rule : delivery.ignored) {
+    if (rule.ends_with('/')) rule.pop_back();
+    if (rule.empty()) return refusal("--ignore expects a rule", "`whynan explain` lists the rules");
+    if (Reply known = explain(rule); known.status != 0) return known;
+  }
+  return std::nullopt;
+}
+
+// A refusal of the first option that `verb` lacks, if it is near one that it has.
+std::optional<Reply> refuse_mistyped_option(const CLI::App& verb, Arguments arguments) {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : verb.get_options()) {
+    for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+  }
+  for (const std::string& word : arguments) {
+    const std::string name = word.substr(0, word.find('='));
+    if (!name.starts_with('-') || name.size() <= 2 || std::ranges::count(names, name) > 0) continue;
+    if (const std::string meant = likely_meaning(name, names); !meant.empty()) {
+      return refusal(fmt::format("unknown option '{}'", name),
+                     fmt::format("did you mean {}?", meant));
+    }
+  }
+  return std::nullopt;
 }
 
 // Refuses a value that is none of `choices`, in words that name them.
@@ -83,6 +145,15 @@ class UsageFormatter : public CLI::Formatter {
   std::string_view usage_;
 };
 
+Reply refuse_unknown_verb(const std::string& word) {
+  const std::string meant =
+      likely_meaning(word, std::vector<std::string>(kVerbs.begin(), kVerbs.end()));
+  return refusal(fmt::format("unknown command '{}'", word),
+                 word.ends_with(".py") ? "to watch a script: whynan run " + word
+                 : meant.empty() ? fmt::format("the commands are `{}`", fmt::join(kVerbs, "`, `"))
+                                 : fmt::format("did you mean `whynan {}`?", meant));
+}
+
 class Parser {
  public:
   Parser() {
@@ -102,11 +173,10 @@ class Parser {
   Command parse(Arguments arguments) {
     if (arguments.empty()) return Reply{app_.help(), kCannotDo};
     const std::string& verb = arguments.front();
-    if (!verb.starts_with('-') && std::ranges::count(kVerbs, verb) == 0) {
-      return refusal(fmt::format("unknown command '{}'", verb),
-                     verb.ends_with(".py")
-                         ? "to watch a script: whynan run " + verb
-                         : fmt::format("the commands are `{}`", fmt::join(kVerbs, "`, `")));
+    const CLI::App* verb_app = &app_;
+    if (!verb.starts_with('-')) {
+      if (std::ranges::count(kVerbs, verb) == 0) return refuse_unknown_verb(verb);
+      verb_app = app_.get_subcommand(verb);
     }
 
     const Arguments ours = verb == "run" ? arguments.first(end_of_options(arguments)) : arguments;
@@ -117,14 +187,20 @@ class Parser {
     } catch (const CLI::CallForVersion& request) {
       return Reply{fmt::format("{}\n", request.what())};
     } catch (const CLI::ParseError& error) {
+      if (auto reply = refuse_mistyped_option(*verb_app, ours)) return *reply;
       const bool has_options = !verb.starts_with('-') && verb != "explain";
       return refusal(error.what(),
                      fmt::format("see `whynan {}--help`", has_options ? verb + " " : ""));
     }
-    if (verb == "run") return finish_run(arguments.subspan(ours.size()));
-    if (verb == "check") return finish_check();
-    if (verb == "precision") return precision_;
-    if (verb == "replay") return replay_;
+    const auto checked = [&](Delivery& delivery, const auto& finish) -> Command {
+      if (auto reply = check_delivery(*verb_app, delivery)) return *reply;
+      return finish();
+    };
+    if (verb == "run")
+      return checked(run_.delivery, [&] { return finish_run(arguments.subspan(ours.size())); });
+    if (verb == "check") return checked(check_.delivery, [&] { return finish_check(); });
+    if (verb == "precision") return checked(precision_.delivery, [&] { return precision_; });
+    if (verb == "replay") return checked(replay_.delivery, [&] { return replay_; });
     if (explain_verb_->parsed()) return explain(rule_);
     return refusal("expected a command", "see `whynan --help`");
   }
@@ -134,8 +210,6 @@ class Parser {
     run_verb_ = app_.add_subcommand("run", "Run a training script, and name the cause of a NaN");
     run_verb_->formatter(std::make_shared<UsageFormatter>(kRunUsage));
     run_verb_->footer(std::string(kRunFooter));
-    run_verb_->add_option("--json", run_.json_path, "Also write the report as JSON")
-        ->type_name("FILE");
     run_verb_->add_option("--on-nan", on_nan_, "At a bad step: stop (the default), or skip it")
         ->type_name("HOW")
         ->check(one_of({"stop", "skip"}));
@@ -147,6 +221,7 @@ class Parser {
         run_verb_->add_option("--capsule", run_.capsule_path, "Where to save the failure");
     capsule->type_name("PATH");
     run_verb_->add_flag("--no-capsule")->description("Do not save the failure")->excludes(capsule);
+    add_delivery_options(*run_verb_, run_.delivery);
   }
 
   void add_precision() {
@@ -176,7 +251,7 @@ class Parser {
     verb->add_option("--fix", precision_.fix_path,
                      "Write a repaired model, which must not exist yet")
         ->type_name("OUT");
-    add_json_option(*verb, precision_.json_path);
+    add_delivery_options(*verb, precision_.delivery);
   }
 
   void add_replay() {
@@ -185,7 +260,7 @@ class Parser {
     verb->add_option("CAPSULE", replay_.capsule, "What `whynan run` saved")
         ->required()
         ->type_name("");
-    add_json_option(*verb, replay_.json_path);
+    add_delivery_options(*verb, replay_.delivery);
   }
 
   void add_check() {
@@ -193,7 +268,6 @@ class Parser {
         app_.add_subcommand("check", "Find the cause in logs, checkpoints, data and configs");
     verb->footer(std::string(kCheckFooter));
     verb->add_option("PATH", check_.paths, "What to check")->required()->type_name("");
-    add_json_option(*verb, check_.json_path);
     CLI::Option* fix = verb->add_option("--fix", check_.fix_path,
                                         "Write a repaired copy, which must not exist yet");
     fix->type_name("OUT");
@@ -204,6 +278,7 @@ class Parser {
     jobs_ =
         verb->add_option("--jobs", check_.jobs, "Threads to use; by default, one for each core");
     jobs_->type_name("N");
+    add_delivery_options(*verb, check_.delivery);
   }
 
   Command finish_check() {
@@ -233,7 +308,7 @@ class Parser {
   }
 
   Command finish_run(Arguments theirs) {
-    const std::string& path = run_.json_path;
+    const std::string& path = run_.delivery.json_path;
     if (path == "-") {
       return refusal("--json - is not possible under `run`: standard output is the script's",
                      "give a file: --json report.json");

@@ -21,6 +21,14 @@ struct Reply {
   int status = 0;
 };
 
+// What becomes of a report. Empty paths are for none.
+struct Delivery {
+  std::string json_path{};  // "-" for standard output.
+  std::string html_path{};
+  std::vector<std::string> ignored{};  // Rules and kinds.
+  bool is_strict = false;
+};
+
 // The three forms of `whynan run`.
 enum class Target { kScript, kModule, kCommand };
 
@@ -28,7 +36,7 @@ struct Run {
   Target target = Target::kScript;
   // The script, module or program, then its own arguments, byte for byte. Never empty.
   std::vector<std::string> arguments{};
-  std::string json_path{};  // Empty for none.
+  Delivery delivery{};
   bool skips_bad_steps = false;
   std::string state_path{};
   bool saves_capsule = true;
@@ -37,7 +45,7 @@ struct Run {
 
 struct Check {
   std::vector<std::string> paths{};  // Never empty.
-  std::string json_path{};           // Empty for none, and "-" for standard output.
+  Delivery delivery{};
   std::string fix_path{};
   std::optional<repair::Imputation> imputation{};
   bool is_deep = false;
@@ -54,12 +62,12 @@ struct Precision {
   std::string actual{};
   std::string target{};
   std::string fix_path{};
-  std::string json_path{};
+  Delivery delivery{};
 };
 
 struct Replay {
   std::string capsule{};
-  std::string json_path{};
+  Delivery delivery{};
 };
 
 using Command = std::variant<Reply, Run, Check, Precision, Replay>;

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "cli/command.h"
 #include "finding/report.h"
 
 namespace whynan::cli {
@@ -16,10 +17,16 @@ bool print(std::FILE* stream, std::string_view text);
 int refuse(std::string_view problem);
 
 // Where the text of a report goes: standard output, unless the JSON goes there.
-std::FILE* text_stream(std::string_view json_path);
+std::FILE* text_stream(const Delivery& delivery);
 
-// Runs `job`, prints its report, writes the JSON, and gives the exit status. A `json_path` that
-// cannot be written is refused before the job starts.
-int deliver(const std::string& json_path, const std::function<ReportData()>& job);
+// Applies `--ignore` and `--strict`.
+void adjust(const Delivery& delivery, ReportData& report);
+
+// Whether a file that begins so may be replaced by a report: it is an earlier one, or empty.
+bool is_replaceable(std::string_view start);
+
+// Runs `job`, prints its report, writes the files, and gives the exit status. A file that cannot be
+// written is refused before the job starts.
+int deliver(const Delivery& delivery, const std::function<ReportData()>& job);
 
 }  // namespace whynan::cli

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "cli/suggestion.h"
 #include "finding/names.h"
 #include "rules/catalog.h"
 
@@ -18,20 +18,6 @@ using rules::RuleText;
 
 constexpr std::size_t kSuggestions = 3;
 constexpr std::size_t kShortestFragment = 3;
-
-std::size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), std::size_t{0});
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t column = 1; column < row.size(); ++column) {
-      const std::size_t replaced = diagonal + (letter == to[column - 1] ? 0 : 1);
-      diagonal = row[column];
-      row[column] = std::min({replaced, row[column] + 1, row[column - 1] + 1});
-    }
-  }
-  return row.back();
-}
 
 // The topic may be a part of the id, a misspelt id or kind, or a name under the wrong kind.
 std::size_t distance_to(std::string_view topic, std::string_view id) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "evidence/phase.h"
+#include "finding/picture.h"
 
 namespace whynan {
 
@@ -77,6 +78,7 @@ struct Finding {
   std::vector<Note> notes{};
   std::vector<std::pair<std::string, Fact>> facts{};
   std::vector<Fix> fixes{};
+  std::vector<Picture> pictures{};
 };
 
 }  // namespace whynan

@@ -9,6 +9,7 @@ namespace whynan {
 Verdict verdict_of(const ReportData& report) {
   bool incomplete = std::ranges::any_of(report.skipped, &Skipped::unchecked);
   for (const Finding& finding : report.findings) {
+    if (report.is_strict && finding.role == Role::kWarning) return Verdict::kFailing;
     if (kind_of(finding.rule) == "error" && finding.rule != kUnexplainedRule) {
       incomplete = true;
     } else if (finding.role != Role::kWarning) {

@@ -52,13 +52,15 @@ struct ReportData {
   std::vector<Table> tables{};
   std::vector<std::int64_t> skipped_steps{};  // Those that `--on-nan skip` dropped.
   std::string capsule{};                      // Where the failure was saved.
+  std::vector<Picture> pictures{};            // Those that belong to no finding.
+  bool is_strict = false;                     // A warning fails.
 };
 
 // The one rule of the kind `error` that reports a numeric failure.
 inline constexpr std::string_view kUnexplainedRule = "error/unexplained";
 
-// Failing: a finding of a numeric failure that is no mere warning. Otherwise incomplete: a finding
-// of another error, or something unchecked. Otherwise healthy.
+// Failing: a finding of a numeric failure that is no mere warning, unless the report is strict.
+// Otherwise incomplete: a finding of another error, or something unchecked. Otherwise healthy.
 Verdict verdict_of(const ReportData& report);
 
 }  // namespace whynan

@@ -14,6 +14,10 @@ auto order_of(const Place& place) {
 
 bool is_before(const Place& one, const Place& other) { return order_of(one) < order_of(other); }
 
+bool is_same_sample(const Place& one, const Place& other) {
+  return one.file == other.file && one.record == other.record && one.sample == other.sample;
+}
+
 }  // namespace
 
 void Tally::add(Finding finding, const std::string& sort, std::int64_t count) {
@@ -31,6 +35,11 @@ void Tally::absorb(Group& group, Group other) {
   const bool leads =
       group.places.empty() || std::tuple(order_of(other.places.front()), other.first.message) <
                                   std::tuple(order_of(group.places.front()), group.first.message);
+  // Only one finding of each sample has its picture.
+  if (!group.places.empty() && is_same_sample(group.places.front(), other.places.front())) {
+    if (other.first.pictures.empty()) other.first.pictures = group.first.pictures;
+    if (group.first.pictures.empty()) group.first.pictures = other.first.pictures;
+  }
   if (leads) group.first = std::move(other.first);
   group.count += other.count;
   for (Place& place : other.places) {

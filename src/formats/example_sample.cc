@@ -14,7 +14,6 @@ namespace {
 using namespace std::string_view_literals;
 using Type = Feature::Type;
 
-constexpr auto kEncoded = "image/encoded"sv;
 constexpr auto kFormat = "image/format"sv;
 constexpr auto kSourceId = "image/source_id"sv;
 constexpr auto kWidth = "image/width"sv;
@@ -64,7 +63,8 @@ bool is_encoded(std::string_view key, std::string_view bytes, const Sample& samp
   const std::string format = io::lower_case(sample.stated_format);
   if (!format.empty()) return format == "jpeg" || format == "jpg" || format == "png";
   const std::int64_t width = sample.stated_width.value_or(0);
-  return key == kEncoded && (bytes.empty() || (width > 0 && std::ssize(bytes) % width != 0));
+  return key == kEncodedImageKey &&
+         (bytes.empty() || (width > 0 && std::ssize(bytes) % width != 0));
 }
 
 void note_wrong_types(const Example& example, Sample& sample) {
@@ -79,7 +79,7 @@ void note_wrong_types(const Example& example, Sample& sample) {
   for (const auto key : kCorners) expect(key, Type::kFloat);
   expect(kArea, Type::kFloat);
   for (const auto key : {kWidth, kHeight, kLabel, kIsCrowd}) expect(key, Type::kInt64);
-  for (const auto key : {kEncoded, kSourceId}) expect(key, Type::kBytes);
+  for (const auto key : {kEncodedImageKey, kSourceId}) expect(key, Type::kBytes);
 }
 
 void read_boxes(const Example& example, Trainer trainer, Sample& sample) {
@@ -200,7 +200,7 @@ bool is_sample_key(std::string_view key) {
 }
 
 std::optional<Image> SampleReader::image_in(const Example& example, const Sample& sample) {
-  for (const auto key : {kEncoded, "image"sv, "image_raw"sv}) {
+  for (const auto key : {kEncodedImageKey, "image"sv, "image_raw"sv}) {
     const auto& values = list(example, key, &Feature::bytes);
     if (values.empty()) continue;
     has_encoded_images_ =
@@ -225,7 +225,7 @@ std::optional<Sample> SampleReader::read(const Example& example) {
   read_boxes(example, trainer_, sample);
   note_bad_masks(example, is_deep_, sample);
   if (sample.list_lengths.empty()) read_image_class(example, sample);
-  for (const auto key : {kEncoded, kSourceId, kHeight, kWidth}) {
+  for (const auto key : {kEncodedImageKey, kSourceId, kHeight, kWidth}) {
     if (length_of(example, key) == 0) sample.absent_keys.emplace_back(key);
   }
   if (reads_records(trainer_)) {

@@ -10,6 +10,7 @@
 // Between an Example and a Sample, by the keys of the Object Detection API, TAO and TFDS.
 namespace whynan::formats {
 
+inline constexpr std::string_view kEncodedImageKey = "image/encoded";
 inline constexpr std::string_view kClassMaskKey = "image/segmentation/class/encoded";
 
 // Whether it takes its samples from records with these keys.

@@ -10,6 +10,8 @@
 
 #include "finding/names.h"
 #include "finding/order.h"
+#include "report/curve_scale.h"
+#include "report/phrases.h"
 #include "report/quote.h"
 #include "report/text.h"
 
@@ -19,50 +21,6 @@ namespace {
 constexpr std::size_t kPlacesShown = 5;
 // With less room than this beside its marker, a note that does not fit goes under the marker.
 constexpr int kNarrowestNote = 40;
-// A note with this label vouches for the fixes, so it follows them.
-constexpr std::string_view kProofLabel = "proved";
-
-std::string location_of(const Place& place) {
-  if (!place.line) return place.file;
-  return fmt::format("{}{}{}", place.file, place.file.empty() ? "line " : ":", *place.line);
-}
-
-// The keys of `place`, without those that `known` has already told the reader.
-std::vector<std::string> keys_of(const Place& place, const Place& known = {}) {
-  std::vector<std::string> keys;
-  const auto add_number = [&](std::string_view key, std::optional<std::int64_t> Place::* member) {
-    const std::optional<std::int64_t>& value = place.*member;
-    if (value && value != known.*member) keys.push_back(fmt::format("{} {}", key, *value));
-  };
-  const auto add_name = [&](std::string_view key, std::string Place::* member) {
-    const std::string& value = place.*member;
-    if (!value.empty() && value != known.*member) keys.push_back(fmt::format("{} {}", key, value));
-  };
-  add_number("record", &Place::record);
-  add_number("rank", &Place::rank);
-  add_number("step", &Place::step);
-  add_number("epoch", &Place::epoch);
-  if (place.phase && place.phase != known.phase) keys.emplace_back(name_of(*place.phase));
-  if (place.sample && place.sample != known.sample) {
-    keys.push_back(
-        std::visit([](const auto& id) { return fmt::format("sample {}", id); }, *place.sample));
-  }
-  add_name("field", &Place::field);
-  add_name("transform", &Place::transform);
-  add_name("module", &Place::module);
-  add_name("node", &Place::node);
-  add_name("op", &Place::op);
-  add_name("tensor", &Place::tensor);
-  return keys;
-}
-
-std::string describe(const Place& place, const Place& known = {}) {
-  std::vector<std::string> parts = keys_of(place, known);
-  if (std::string location = location_of(place); !location.empty()) {
-    parts.insert(parts.begin(), std::move(location));
-  }
-  return fmt::format("{}", fmt::join(parts, ", "));
-}
 
 std::string join_known(std::string_view left, std::string_view right) {
   return fmt::format("{}{}{}", left, left.empty() || right.empty() ? "" : ": ", right);
@@ -198,6 +156,14 @@ class FindingPrinter {
     }
     for (const Note& note : finding_.notes) {
       if (note.label != kProofLabel) notes.push_back(note);
+    }
+    for (const Picture& picture : finding_.pictures) {
+      // A curve without an onset is flat, and not worth a line.
+      const auto* curve = std::get_if<CurvePicture>(&picture);
+      if (const std::string line = curve && curve->onset ? sparkline(*curve) : ""; !line.empty()) {
+        notes.push_back({"curve", fmt::format("{} {}", curve->title, line)});
+        break;
+      }
     }
     for (const Fix& fix : finding_.fixes) {
       notes.push_back({"fix", fix.verified ? fix.text + " (verified)" : fix.text});

@@ -137,6 +137,15 @@ Json encode(const Table& table) {
           {"rows", encode(table.rows)}};
 }
 
+Json encode(const CurvePicture& curve) {
+  Json json = {
+      {"title", encode(curve.title)}, {"unit", encode(curve.unit)}, {"points", Json::array()}};
+  for (const auto& [step, value] : curve.points)
+    json["points"].push_back(Json::array({encode(step), encode(value)}));
+  put_if_known(json, "onset", curve.onset);
+  return json;
+}
+
 template <typename Item>
 void put_if_known(Json& object, const char* key, const std::vector<Item>& items) {
   if (!items.empty()) object[key] = encode(items);
@@ -232,6 +241,19 @@ void decode(const Node& node, Fact& fact) {
   }
 }
 
+void decode(const Node& node, double& number) {
+  Fact fact;
+  decode(node, fact);
+  node.require(std::holds_alternative<double>(fact), "a number with a point");
+  number = std::get<double>(fact);
+}
+
+void decode(const Node& node, std::array<double, 2>& point) {
+  node.require(node.json->is_array() && node.json->size() == point.size(), "two numbers");
+  for (std::size_t i = 0; i < point.size(); ++i)
+    decode(Node{&node.json->at(i), node.path}, point.at(i));
+}
+
 void decode(const Node& node, Excerpt& excerpt) {
   decode(node["text"], excerpt.text);
   decode(node["begin"], excerpt.begin);
@@ -275,6 +297,7 @@ void decode(const Node& node, Skipped& skipped) {
 
 void decode(const Node& node, Finding& finding);
 void decode(const Node& node, Table& table);
+void decode(const Node& node, Picture& picture);
 
 template <typename Item>
 void decode(const Node& node, std::vector<Item>& items) {
@@ -298,6 +321,15 @@ void decode(const Node& node, Finding& finding) {
     decode(facts[item.key()], finding.facts.emplace_back(item.key(), false).second);
   }
   decode(node["fixes"], finding.fixes);
+  if (node.has("curves")) decode(node["curves"], finding.pictures);
+}
+
+void decode(const Node& node, Picture& picture) {
+  auto& curve = picture.emplace<CurvePicture>();
+  decode(node["title"], curve.title);
+  decode(node["unit"], curve.unit);
+  decode(node["points"], curve.points);
+  if (node.has("onset")) decode(node["onset"], curve.onset);
 }
 
 void decode(const Node& node, Table& table) {
@@ -318,9 +350,7 @@ Json parse(std::string_view text) {
   }
 }
 
-}  // namespace
-
-std::string to_json(const ReportData& report) {
+Json encode(const ReportData& report) {
   Json json = {
       {"schema", kSchema},
       {"verdict", name_of(verdict_of(report))},
@@ -331,7 +361,24 @@ std::string to_json(const ReportData& report) {
   if (report.files) json["read"]["files"] = encode(*report.files);
   for_each_optional_key(
       report, [&](const char* key, const auto& value) { put_if_known(json, key, value); });
-  return json.dump(2) + "\n";
+  if (report.is_strict) json["strict"] = true;
+  return json;
+}
+
+}  // namespace
+
+std::string to_json(const ReportData& report) { return encode(report).dump(2) + "\n"; }
+
+std::string to_json_with_curves(const ReportData& report) {
+  Json json = encode(report);
+  for (std::size_t i = 0; i < report.findings.size(); ++i) {
+    for (const Picture& picture : report.findings[i].pictures) {
+      if (const auto* curve = std::get_if<CurvePicture>(&picture)) {
+        json["findings"][i]["curves"].push_back(encode(*curve));
+      }
+    }
+  }
+  return json.dump() + "\n";
 }
 
 ReportData from_json(std::string_view text) {
@@ -348,6 +395,7 @@ ReportData from_json(std::string_view text) {
   decode(root["read"]["evaluation_batches"], report.evaluation_batches);
   if (root["read"].has("files")) decode(root["read"]["files"], report.files.emplace());
   decode(root["skipped"], report.skipped);
+  if (root.has("strict")) decode(root["strict"], report.is_strict);
   for_each_optional_key(report, [&](const char* key, auto& value) {
     if (root.has(key)) decode(root[key], value);
   });

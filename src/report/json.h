@@ -11,7 +11,10 @@ namespace whynan::report {
 // bytes that are not UTF-8 become U+FFFD.
 std::string to_json(const ReportData& report);
 
-// Reads back all that `to_json` wrote, which is how processes pass reports to each other.
+// The same on one line, with the curves of the findings: for another process, or a capsule.
+std::string to_json_with_curves(const ReportData& report);
+
+// Reads back all that either wrote.
 // Throws std::invalid_argument, naming the place, for anything that is not such a report.
 ReportData from_json(std::string_view text);
 

@@ -8,6 +8,7 @@
 #include "rules/file/damaged.h"
 #include "rules/input/pixels.h"
 #include "rules/wording.h"
+#include "scan/box_picture.h"
 
 namespace whynan::scan {
 namespace {
@@ -118,6 +119,7 @@ void check_sample(const Input& input, Sample& sample, Results& results) {
 
   std::vector<rules::Defect> defects = rules::defects_of(sample, *input.expected);
   count_boxes(sample, defects, *input.expected, results);
+  std::set<std::string_view> pictured;
   for (rules::Defect& defect : defects) {
     // TAO pads nothing when it evaluates against a JSON file.
     if (input.purpose == Purpose::kValidation && defect.rule->id.starts_with("limit/")) {
@@ -126,6 +128,11 @@ void check_sample(const Input& input, Sample& sample, Results& results) {
     Finding finding = finding_for(input, sample, defect);
     if (image_path && !defect.box && !defect.flaw && !defect.setting) {
       finding.where.push_back({.file = io::shown(*image_path), .note = "the image"});
+    }
+    if (finding.rule != kMissingImageRule && pictured.insert(defect.rule->id).second) {
+      if (auto picture = picture_of(input, sample, image_path, defects, defect.rule->id)) {
+        finding.pictures.emplace_back(std::move(*picture));
+      }
     }
     Tally& tally = defect.is_dropped                   ? results.dropped
                    : finding.rule == kMissingImageRule ? results.missing_images

@@ -65,7 +65,7 @@ def _replay(path: str) -> str:
             raise _refusal(path, f"op {position}, {op.name}: {error}", hint) from error
         if results[-1].error:
             break
-    return capsule.compare(results, framework.environment()).to_json()
+    return capsule.compare(results, framework.environment()).to_json_with_curves()
 
 
 def _run(framework: Framework, op: _core.SavedOp, tensors: dict[str, Any]) -> _core.OpResult:

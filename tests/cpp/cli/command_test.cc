@@ -26,7 +26,7 @@ std::string reply_to(const Words& words, int status) {
 TEST(Command, RunHasThreeForms) {
   const auto script = run_of({"run", "--json", "r.json", "train.py"});
   EXPECT_EQ(script.target, Target::kScript);
-  EXPECT_EQ(script.json_path, "r.json");
+  EXPECT_EQ(script.delivery.json_path, "r.json");
   EXPECT_THAT(script.arguments, ElementsAre("train.py"));
 
   for (const Words& words : {Words{"run", "-m", "a.b", "x"}, Words{"run", "-ma.b", "x"}}) {
@@ -36,7 +36,7 @@ TEST(Command, RunHasThreeForms) {
 
   const auto command = run_of({"run", "--json=r.json", "--", "torchrun", "-m", "a"});
   EXPECT_EQ(command.target, Target::kCommand);
-  EXPECT_EQ(command.json_path, "r.json");
+  EXPECT_EQ(command.delivery.json_path, "r.json");
   EXPECT_THAT(command.arguments, ElementsAre("torchrun", "-m", "a"));
 }
 
@@ -46,13 +46,13 @@ TEST(Command, WhatFollowsTheScriptIsTheScripts) {
   for (Words words : {Words{"run"}, Words{"run", "-m"}, Words{"run", "--"}}) {
     words.insert(words.end(), theirs.begin(), theirs.end());
     EXPECT_EQ(run_of(words).arguments, theirs);
-    EXPECT_EQ(run_of(words).json_path, "");
+    EXPECT_EQ(run_of(words).delivery.json_path, "");
   }
 }
 
 TEST(Command, TheReportMayHaveAnyName) {
   for (const char* name : {"explain", "run", "a b", "[a,b]", "\xff.json"}) {
-    EXPECT_EQ(run_of({"run", "--json", name, "a.py"}).json_path, name);
+    EXPECT_EQ(run_of({"run", "--json", name, "a.py"}).delivery.json_path, name);
   }
 }
 
