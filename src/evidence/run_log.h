@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,25 +10,13 @@
 
 namespace whynan {
 
-// A setting that a log prints, such as `--learning_rate=0.01`.
-struct StatedNumber {
-  double value = 0;
-  std::int64_t line = 0;
-};
-
 // What one log, event file or table of metrics tells about a run.
 struct RunLog {
-  std::string file{};  // For the report.
-  std::vector<Attempt> attempts{};
-  // The text of records near the trouble and near the end, by tick.
-  std::map<std::int64_t, std::string> texts{};
+  std::string file{};               // For the report.
+  std::vector<Attempt> attempts{};  // Empty if it has no loss, gradient norm or loss scale.
+  std::optional<std::int64_t> first_step{};
+  std::optional<std::int64_t> last_step{};
   std::int32_t first_epoch = 1;  // What this log calls the first epoch: 0 or 1.
-
-  std::optional<StatedNumber> learning_rate{};
-  std::optional<StatedNumber> batch_size{};
-  std::optional<StatedNumber> seed{};
-  bool mentions_float16 = false;
-
   LogMessages messages{};
 };
 

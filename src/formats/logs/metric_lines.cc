@@ -1,0 +1,219 @@
+#include "formats/logs/metric_lines.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "evidence/settings.h"
+#include "io/text.h"
+
+namespace whynan::formats {
+namespace {
+
+constexpr std::int64_t kUnknown = LogMoment::kUnknown;
+constexpr double kMostEpochs = 1e8;  // Beyond it, the epoch is Unix's.
+constexpr std::size_t kMostReadings = 256;
+
+bool lies_in(std::string_view part, std::string_view line) {
+  return std::less_equal()(line.data(), part.data()) &&
+         std::less()(part.data(), line.data() + line.size());
+}
+
+bool is_fraction(const Field& field) {
+  return !field.out_of.empty() && field.whole() && field.whole() <= field.whole_out_of();
+}
+
+char sign_before(const Field& field, std::string_view line) {
+  const std::string_view before = io::trimmed(line.substr(0, field.number.data() - line.data()));
+  return before.empty() ? '\0' : before.back();
+}
+
+}  // namespace
+
+std::optional<std::int64_t> MetricLines::step() const {
+  return last_step_ == kUnknown ? std::nullopt : std::optional(last_step_);
+}
+
+void MetricLines::add(const LogLine& line) {
+  fields_.read(line.text);
+  if (fields_.tells_of_error) recorder_.note_error();
+  std::vector<Field>& fields = fields_.all;
+  if (fields.empty()) return table_.read_header(line.text);
+  table_.name_fields(line.text, fields);
+  name_darknet_fields(line.text, fields);
+  name_trailing_loss(line.text, fields);
+  for (const Field& field : fields) {
+    static constexpr MetricName kNoName;
+    const MetricName& name = field.words.empty() ? kNoName : names_.of(field.words);
+    if (repeats(field, name)) end_record(line);
+    note(field, name, line.text);
+  }
+  end_record(line);
+}
+
+// A log that was pasted onto one line holds many records.
+bool MetricLines::repeats(const Field& field, const MetricName& name) const {
+  if (!has_measure_) return false;
+  if (name.kind == NameKind::kStep) return clock_.step && clock_.step->words == field.words;
+  if (name.kind == NameKind::kEpoch) return clock_.epoch && clock_.epoch->words == field.words;
+  if (name.kind != NameKind::kMetric) return false;
+  const MetricName& first = readings_.front().name;
+  const Split split = name.split == Split::kUnstated ? field.split : name.split;
+  return readings_.size() >= kMostReadings || (first.id == name.id && first.split == split);
+}
+
+void MetricLines::note(const Field& field, const MetricName& name, std::string_view line) {
+  switch (name.kind) {
+    case NameKind::kStep:
+      // "global step" says more than the "step" beside it.
+      if (field.whole() && (!clock_.step || field.words.size() - name.start > 9)) {
+        clock_.step = &field;
+      }
+      return;
+    case NameKind::kBatch:
+      if (field.whole()) clock_.batch = &field;
+      return;
+    case NameKind::kEpoch:
+      if (!clock_.epoch) clock_.epoch = &field;
+      return;
+    case NameKind::kRank:
+      clock_.rank = field.whole();
+      return;
+    case NameKind::kNanCount:
+      clock_.nan_count = &field;
+      return;
+    case NameKind::kIgnored:
+    case NameKind::kMetric:
+      break;
+  }
+  if (name.measure == Measure::kOther && is_fraction(field)) {
+    if (!clock_.first_fraction) clock_.first_fraction = &field;
+    clock_.last_fraction = &field;
+    return;
+  }
+  // DeepSpeed: "Attempted loss scale: 4096, reducing to 2048".
+  if (field.words == "reducing" && has_measure_ &&
+      readings_.back().name.measure == Measure::kLossScale) {
+    readings_.back().value = field.value();
+    readings_.back().span = {field.words.data(), field.number.data() + field.number.size()};
+    return;
+  }
+  if (name.kind == NameKind::kIgnored || (name.needs_mark && field.link != Link::kMark)) return;
+  if (readings_.size() >= kMostReadings && name.measure == Measure::kOther) return;
+
+  Reading& reading = readings_.emplace_back(
+      Reading{name, field.words.substr(name.start), field.value(), field.number});
+  if (lies_in(field.words, line)) {
+    reading.span = {reading.spelling.data(), field.number.data() + field.number.size()};
+  }
+  if (name.split == Split::kUnstated) reading.name.split = field.split;
+  reading.name.is_prose = name.is_prose || field.link != Link::kMark;
+  has_measure_ = has_measure_ || name.measure != Measure::kOther || name.may_be_loss;
+}
+
+// A bar without values may be that of a download, or of an evaluation inside the training's.
+bool MetricLines::is_training_bar(std::string_view line, const Field& fraction) const {
+  const std::size_t bar = line.find("%|");
+  if (bar == line.npos || fraction.split == Split::kEvaluation) return false;
+  const std::size_t title = line.find_last_not_of("0123456789 ", bar - 1);
+  if (bar > 0 && title != line.npos) {
+    return contains_any(line.substr(0, title), {"poch", "rain", "tep", "ter"}) &&
+           !contains_any(line.substr(0, title), {"split", "Filter", "Scanning"});
+  }
+  return fraction.whole_out_of() >= steps_in_bar_ || last_step_ >= steps_in_bar_;
+}
+
+const Field* MetricLines::unnamed_step(std::string_view line) {
+  if (clock_.last_fraction) {
+    if (!has_measure_) {
+      return is_training_bar(line, *clock_.last_fraction) ? clock_.last_fraction : nullptr;
+    }
+    if (!clock_.epoch && clock_.first_fraction != clock_.last_fraction) {
+      clock_.epoch = clock_.first_fraction;
+    }
+    return clock_.last_fraction;
+  }
+  const std::vector<Field>& fields = fields_.all;
+  if (!has_measure_ || fields.size() < 2 || !fields[0].words.empty() || !fields[0].whole()) {
+    return nullptr;
+  }
+  // `[2,  400] loss: 1.8`, or `400 loss: 1.8`.
+  const char sign = sign_before(fields[0], line);
+  if (sign == '[' && fields[1].words.empty() && fields[1].whole() && !clock_.epoch) {
+    clock_.epoch = fields.data();
+    return &fields[1];
+  }
+  const bool is_first = line.find_first_not_of(" [") ==
+                        static_cast<std::size_t>(fields[0].number.data() - line.data());
+  return is_first && fields[0].number.size() < 9 && !clock_.epoch ? fields.data() : nullptr;
+}
+
+void MetricLines::advance(const Field* step, const Field* epoch) {
+  bool is_new_epoch = false;
+  if (const double value = epoch ? epoch->value() : -1; value >= 0 && value < kMostEpochs) {
+    has_fractional_epochs_ = has_fractional_epochs_ || epoch->number.find('.') != std::string::npos;
+    // Trainer's epoch 1.0 is the end of the first.
+    const double number = has_fractional_epochs_ ? std::max(0.0, std::ceil(value) - 1) : value;
+    is_new_epoch = now_.epoch != static_cast<std::int32_t>(number);
+    now_.epoch = static_cast<std::int32_t>(number);
+    if (is_new_epoch && !is_step_unused_) now_.step = kUnknown;
+  }
+  if (!step) return;
+  const std::int64_t number = step->whole().value_or(kUnknown);
+  const std::int64_t total = step->whole_out_of().value_or(0);
+  if (now_.epoch != kUnknown && !has_fractional_epochs_ && step->split != Split::kEvaluation) {
+    const bool starts_again = number < last_step_ && (is_new_epoch || now_.step == kUnknown);
+    if (total > 0 && (starts_again || step != clock_.step)) recorder_.note_steps_per_epoch(total);
+  }
+  now_.step = number;
+  if (step->split != Split::kEvaluation) last_step_ = number;
+  steps_in_bar_ = total;
+  is_step_unused_ = true;
+}
+
+// Megatron leaves the loss out of the line of a step that it skipped. Under a loss scale above 1
+// that is the scaler at work.
+void MetricLines::add_vanished_loss() {
+  bool is_scaled = false;
+  for (const Reading& reading : readings_) {
+    if (reading.name.measure == Measure::kLoss) return;
+    is_scaled = is_scaled || (reading.name.measure == Measure::kLossScale && reading.value > 1);
+  }
+  if (is_scaled && clock_.nan_count->value() == 0) return;
+  readings_.push_back(
+      {classify_name("lm loss"), "lm loss", std::numeric_limits<double>::quiet_NaN()});
+}
+
+// "Stops if the loss is nan" gives no value, and "diverged with loss = NaN" is an error's wording.
+bool MetricLines::is_mere_mention(const Reading& reading) const {
+  if (!reading.name.is_prose || std::isfinite(reading.value)) return false;
+  return fields_.tells_of_error || (!is_step_unused_ && !recorder_.knows(reading.name));
+}
+
+void MetricLines::end_record(const LogLine& line) {
+  const Field* step = clock_.step;
+  if (!step && has_measure_) step = clock_.batch;
+  if (!step) step = unnamed_step(line.text);
+  advance(step, clock_.epoch);
+  if (has_measure_) {
+    if (clock_.nan_count) add_vanished_loss();
+    LogEntry entry{now_, line.text, step != nullptr, step != nullptr || clock_.epoch != nullptr};
+    entry.when.line = line.number;
+    entry.when.rank = static_cast<std::int32_t>(line.rank.value_or(clock_.rank.value_or(kUnknown)));
+    recorder_.begin(entry);
+    for (const Reading& reading : readings_) {
+      const MetricName& name = reading.name;
+      if (!entry.has_own_clock && is_mere_mention(reading)) continue;
+      // fairseq rounds a small scale to 0.
+      if (name.measure == Measure::kLossScale && reading.value == 0) continue;
+      recorder_.add(reading);
+    }
+    const auto is_loss = [](const Reading& it) { return it.name.measure == Measure::kLoss; };
+    if (std::ranges::any_of(readings_, is_loss)) is_step_unused_ = false;
+  }
+  clock_ = {};
+  readings_.clear();
+  has_measure_ = false;
+}
+
+}  // namespace whynan::formats

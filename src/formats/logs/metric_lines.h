@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "evidence/log_line.h"
+#include "formats/logs/columns.h"
+#include "formats/logs/fields.h"
+#include "formats/logs/recorder.h"
+
+namespace whynan::formats {
+
+// Reads steps and named metrics from the lines of a log in any format.
+class MetricLines {
+ public:
+  void add(const LogLine& line);
+  // The last one printed.
+  std::optional<std::int64_t> step() const;
+  RunLog finish() && { return std::move(recorder_).finish(); }
+
+ private:
+  // What one record says about when it is.
+  struct Clock {
+    const Field* step = nullptr;
+    const Field* batch = nullptr;
+    const Field* epoch = nullptr;
+    const Field* first_fraction = nullptr;
+    const Field* last_fraction = nullptr;
+    std::optional<std::int64_t> rank{};
+    const Field* nan_count = nullptr;
+  };
+
+  void note(const Field& field, const MetricName& name, std::string_view line);
+  bool repeats(const Field& field, const MetricName& name) const;
+  void end_record(const LogLine& line);
+  const Field* unnamed_step(std::string_view line);
+  bool is_training_bar(std::string_view line, const Field& fraction) const;
+  void advance(const Field* step, const Field* epoch);
+  void add_vanished_loss();
+  bool is_mere_mention(const Reading& reading) const;
+
+  Fields fields_;
+  MetricNames names_;
+  PrintedTable table_;
+  CurveRecorder recorder_;
+
+  // Of the record that is being read.
+  Clock clock_;
+  std::vector<Reading> readings_;
+  bool has_measure_ = false;
+
+  LogMoment now_;
+  std::int64_t last_step_ = LogMoment::kUnknown;
+  bool is_step_unused_ = false;  // No loss has been read since it was printed.
+  bool has_fractional_epochs_ = false;
+  std::int64_t steps_in_bar_ = 0;
+};
+
+}  // namespace whynan::formats

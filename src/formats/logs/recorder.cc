@@ -1,0 +1,172 @@
+#include "formats/logs/recorder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "io/text.h"
+
+namespace whynan::formats {
+namespace {
+
+constexpr std::int64_t kUnknown = LogMoment::kUnknown;
+constexpr std::size_t kLongestText = 480;
+constexpr std::size_t kMostAttempts = 5;
+constexpr std::size_t kFirstAttempts = 2;
+// Room beyond the usual for a name whose first value is not finite, so that none is missed.
+constexpr std::size_t kSpareTracks = 8;
+
+std::size_t most_tracks(Measure measure) {
+  return measure == Measure::kLoss || measure == Measure::kOther ? 48 : 12;
+}
+
+std::uint64_t id_of(const MetricName& name) {
+  return name.id * 2 + (name.split == Split::kEvaluation ? 1 : 0);
+}
+
+bool is_same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
+bool is_same_step(const LogMoment& a, const LogMoment& b) {
+  return a.step == b.step && a.epoch == b.epoch;
+}
+
+// Keras without a bar prints `21/21` once an epoch, which says nothing about when.
+void forget_constant_steps(Curve& curve, std::optional<std::int64_t> steps_per_epoch) {
+  const auto is_last = [&](const CurvePoint& point) { return point.when.step == steps_per_epoch; };
+  if (!std::ranges::all_of(curve.points, is_last)) return;
+  for (CurvePoint& point : curve.points) point.when.step = kUnknown;
+}
+
+}  // namespace
+
+void CurveRecorder::begin(const LogEntry& entry) {
+  const bool has_clock = entry.when.step != kUnknown || entry.when.epoch != kUnknown;
+  if (!is_same_step(entry.when, entry_.when) || !has_clock) ++tick_;
+  entry_ = entry;
+  is_text_kept_ = false;
+  if (entry.when.epoch == 0) log_.first_epoch = 0;
+}
+
+bool CurveRecorder::knows(const MetricName& name) const { return by_id_.contains(id_of(name)); }
+
+CurveRecorder::Track* CurveRecorder::open_track(const Reading& reading) {
+  const MetricName& name = reading.name;
+  std::size_t& count = counts_.at(static_cast<std::size_t>(name.measure));
+  const bool is_needed = name.is_total || !std::isfinite(reading.value);
+  if (count >= most_tracks(name.measure) + (is_needed ? kSpareTracks : 0)) return nullptr;
+  ++count;
+  by_id_[id_of(name)] = tracks_.size();
+  Curve curve{
+      .name = name.measure == Measure::kLossScale ? "loss scale" : io::as_utf8(reading.spelling),
+      .measure = name.measure,
+      .is_total = name.is_total,
+      .is_evaluation = name.split == Split::kEvaluation};
+  return &tracks_.emplace_back(Track{CurveTrack(std::move(curve)), name.may_be_loss});
+}
+
+// Steps also go back with a new epoch, and a little between ranks. A healthy run that is resumed
+// stays one attempt, as its curve goes on.
+bool CurveRecorder::is_restart(const CurvePoint& last, double value) const {
+  if (!std::isfinite(value) || (std::isfinite(last.value) && !has_error_)) return false;
+  const LogMoment& now = entry_.when;
+  if (now.epoch != last.when.epoch) return now.epoch < last.when.epoch;
+  if (now.step == kUnknown || last.when.step == kUnknown) return false;
+  if (has_error_) return now.step < last.when.step;
+  return now.step + 2 < last.when.step && now.rank == last.when.rank;
+}
+
+void CurveRecorder::add(const Reading& reading) {
+  const MetricName& name = reading.name;
+  const bool is_loss = name.measure == Measure::kLoss && name.split != Split::kEvaluation;
+  CurvePoint point{.when = entry_.when, .value = reading.value};
+  const auto known = by_id_.find(id_of(name));
+  Track* track = known == by_id_.end() ? nullptr : &tracks_[known->second];
+  if (track != nullptr) {
+    const CurvePoint& last = track->points.last();
+    // A summary after the error repeats values from before it.
+    const bool is_stale = has_error_ && !entry_.has_own_clock && point.when.step != kUnknown;
+    if (is_stale && is_same_step(last.when, point.when) && std::isfinite(point.value)) return;
+    if (is_loss && is_restart(last, point.value)) {
+      close_attempt();
+      track = nullptr;
+    } else if (last.when.tick == tick_) {
+      if (point.when.step != kUnknown && is_same(last.value, point.value)) return;
+      const bool is_of_other_rank = point.when.rank != last.when.rank;
+      if (!entry_.has_own_step && !is_of_other_rank) {
+        ++tick_;
+        entry_.when.step = point.when.step = kUnknown;
+      }
+    }
+  }
+  if (track == nullptr) track = open_track(reading);
+  if (track == nullptr) return;
+
+  point.when.tick = tick_;
+  keep_text(point, reading.span);
+  if (!std::isfinite(point.value) && track->points.curve().non_finite == 0) {
+    attempt_.texts[texts_] = recent_texts_.at(texts_ % recent_texts_.size());
+    if (is_loss && !std::exchange(has_bad_loss_, true)) save_recent_texts();
+  }
+  track->points.add(point);
+  if (!is_loss) return;
+  has_error_ = has_error_ && !entry_.has_own_clock;
+  if (point.when.step == kUnknown) return;
+  if (!log_.first_step) log_.first_step = point.when.step;
+  log_.last_step = point.when.step;
+}
+
+void CurveRecorder::keep_text(CurvePoint& point, std::string_view span) {
+  const std::string_view text = entry_.text.substr(0, kLongestText);
+  if (!std::exchange(is_text_kept_, true)) {
+    recent_texts_.at(++texts_ % recent_texts_.size()).assign(text);
+  }
+  point.text = texts_;
+  if (span.empty()) return;
+  const auto begin = static_cast<std::size_t>(span.data() - text.data());
+  if (begin + span.size() > text.size()) return;
+  point.begin = static_cast<std::uint16_t>(begin);
+  point.end = static_cast<std::uint16_t>(begin + span.size());
+}
+
+void CurveRecorder::save_recent_texts() {
+  const auto size = static_cast<std::int64_t>(recent_texts_.size());
+  for (std::int64_t key = std::max<std::int64_t>(1, texts_ - size + 1); key <= texts_; ++key) {
+    attempt_.texts[key] = recent_texts_.at(key % size);
+  }
+}
+
+void CurveRecorder::close_attempt() {
+  const bool has_loss = counts_.at(static_cast<std::size_t>(Measure::kLoss)) > 0;
+  bool is_telling = false;
+  for (Track& track : tracks_) {
+    Curve curve = std::move(track.points).finish();
+    if (!has_loss && track.may_be_loss && curve.count > 1) {
+      curve.measure = Measure::kLoss;
+      curve.is_total = true;
+    }
+    // Other metrics matter only as terms of a loss that failed.
+    if (curve.measure == Measure::kOther && (!has_bad_loss_ || curve.is_evaluation)) continue;
+    is_telling = is_telling || curve.measure == Measure::kLoss ||
+                 (curve.count > 1 && curve.measure != Measure::kLearningRate);
+    forget_constant_steps(curve, attempt_.steps_per_epoch);
+    attempt_.curves.push_back(std::move(curve));
+  }
+  save_recent_texts();
+  Attempt next{.first_line = entry_.when.line, .steps_per_epoch = attempt_.steps_per_epoch};
+  if (is_telling) log_.attempts.push_back(std::move(attempt_));
+  if (log_.attempts.size() > kMostAttempts) {
+    log_.attempts.erase(log_.attempts.begin() + kFirstAttempts);
+  }
+  attempt_ = std::move(next);
+  tracks_.clear();
+  by_id_.clear();
+  counts_ = {};
+  has_error_ = has_bad_loss_ = false;
+}
+
+RunLog CurveRecorder::finish() && {
+  close_attempt();
+  return std::move(log_);
+}
+
+}  // namespace whynan::formats

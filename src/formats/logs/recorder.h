@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "evidence/run_log.h"
+#include "formats/logs/curve_track.h"
+#include "formats/logs/metric_name.h"
+
+namespace whynan::formats {
+
+// A line, a row or an event that holds values.
+struct LogEntry {
+  LogMoment when{};  // Without its tick.
+  std::string_view text{};
+  bool has_own_step = true;   // If not, the step is from an earlier line.
+  bool has_own_clock = true;  // A step or an epoch.
+};
+
+struct Reading {
+  MetricName name{};
+  std::string_view spelling{};
+  double value = 0;
+  std::string_view span{};  // Its name and value, if they are a part of the entry's text.
+};
+
+// Sorts the values of a file into curves and attempts, in bounded memory. It drops what is printed
+// twice, and tells a restart from a new epoch.
+class CurveRecorder {
+ public:
+  // The entry's text must last until its readings have been added.
+  void begin(const LogEntry& entry);
+  void add(const Reading& reading);
+  bool knows(const MetricName& name) const;
+  // The job printed an error, so it may be started again.
+  void note_error() { has_error_ = true; }
+  void note_steps_per_epoch(std::int64_t steps) { attempt_.steps_per_epoch = steps; }
+
+  RunLog finish() &&;
+
+ private:
+  struct Track {
+    CurveTrack points;
+    bool may_be_loss = false;
+  };
+
+  Track* open_track(const Reading& reading);
+  bool is_restart(const CurvePoint& last, double value) const;
+  void keep_text(CurvePoint& point, std::string_view span);
+  void save_recent_texts();
+  void close_attempt();
+
+  RunLog log_;
+  Attempt attempt_;
+  std::unordered_map<std::uint64_t, std::size_t> by_id_;
+  std::vector<Track> tracks_;
+  std::array<std::size_t, 6> counts_{};  // Of tracks, by measure.
+  LogEntry entry_;
+  bool is_text_kept_ = false;
+  std::int64_t tick_ = 0;
+  std::int64_t texts_ = 0;
+  std::array<std::string, 256> recent_texts_;
+  bool has_error_ = false;  // Since the last loss.
+  bool has_bad_loss_ = false;
+};
+
+}  // namespace whynan::formats
