@@ -1,7 +1,344 @@
 #include "rules/curves/verdict.h"
 
-namespace whynan::rules {
+#include <fmt/format.h>
 
-std::vector<CurveVerdict> judge_curves(const std::vector<LoggedRun>& /*runs*/) { return {}; }
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "finding/order.h"
+#include "rules/curves/course.h"
+#include "rules/curves/likeness.h"
+#include "rules/curves/quoting.h"
+#include "rules/curves/telling.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+constexpr std::size_t kRunsNamed = 4;
+constexpr std::size_t kMostPlaces = 20;
+
+struct Failure {
+  Course course;
+  bool is_overcome = false;  // A later attempt in the same log got past it.
+  std::vector<std::string> other_files{};
+};
+
+using Failures = std::vector<const Failure*>;
+
+// The first of the attempt after which the loss does not go on as if nothing had happened.
+const Halt* halt_of(const LoggedRun& run, std::size_t index) {
+  constexpr std::int64_t kStragglers = 8;  // Other ranks print a little longer.
+  const std::vector<Attempt>& attempts = run.log->attempts;
+  const Curve* loss = main_curve(attempts[index], Measure::kLoss);
+  for (const Halt& halt : run.halts) {
+    const std::int64_t line = halt.place.line.value_or(0);
+    if (index > 0 && line < attempts[index].first_line) continue;
+    if (index + 1 < attempts.size() && line >= attempts[index + 1].first_line) break;
+    const auto is_later = [&](const CurvePoint& point) {
+      return point.when.line > line && std::isfinite(point.value);
+    };
+    if (!loss || std::ranges::count_if(loss->points, is_later) < kStragglers) return &halt;
+  }
+  return nullptr;
+}
+
+void add_failures(const LoggedRun& run, std::vector<Failure>& failures) {
+  const RunLog& log = *run.log;
+  if (log.attempts.empty()) {
+    const auto course = course_of(log, nullptr, run.halts.empty() ? nullptr : run.halts.data());
+    if (course) failures.push_back({*course});
+    return;
+  }
+  const std::size_t first = failures.size();
+  bool ends_well = true;
+  for (std::size_t index = 0; index < log.attempts.size(); ++index) {
+    const auto course = course_of(log, &log.attempts[index], halt_of(run, index));
+    ends_well = !course || course->is_warning;
+    if (course) failures.push_back({*course});
+  }
+  for (Failure& failure : std::span(failures).subspan(first)) {
+    failure.is_overcome = ends_well && failure.course.attempt != &log.attempts.back() &&
+                          gets_past(log.attempts.back(), failure.course);
+  }
+}
+
+// Lower is more telling.
+auto rank_of(const Failure& failure) {
+  const Course& course = failure.course;
+  using enum CurveShape;
+  constexpr std::array kOrder{kExplosion, kScaleCollapse, kOneTerm, kPassing,
+                              kSudden,    kFromStart,     kUnseen,  kEvaluationOnly};
+  const Mark& mark = course.onset ? course.onset : course.last_good;
+  const bool has_step = mark && mark.when().step >= 0;
+  return std::tuple(course.is_warning || failure.is_overcome,
+                    std::ranges::find(kOrder, course.shape) - kOrder.begin(), !has_step,
+                    course.loss == nullptr);
+}
+
+// Of the logs of several ranks, the one that fails first is the origin.
+bool comes_before(const Course& a, const Course& b) {
+  return a.shape == b.shape && a.onset && b.onset && a.onset.when().step >= 0 &&
+         (a.onset.when().record < 0) == (b.onset.when().record < 0) &&
+         a.onset.when().epoch == b.onset.when().epoch && a.onset.when().step < b.onset.when().step;
+}
+
+std::vector<Failure> one_for_each_run(std::vector<Failure> failures) {
+  sort_keeping_ties(failures, rank_of);
+  std::vector<Failure> runs;
+  for (Failure& failure : failures) {
+    const auto same = std::ranges::find_if(
+        runs, [&](const Failure& run) { return are_one_run(run.course, failure.course); });
+    if (same == runs.end()) {
+      runs.push_back(std::move(failure));
+      continue;
+    }
+    if (comes_before(failure.course, same->course)) std::swap(failure.course, same->course);
+    same->other_files.push_back(failure.course.log->file);
+    if (!same->course.halt) same->course.halt = failure.course.halt;
+  }
+  return runs;
+}
+
+std::optional<CurvePoint> point_of(const Mark& mark) {
+  return mark ? std::optional(*mark.point) : std::nullopt;
+}
+
+std::string listed(std::vector<std::string> names) {
+  if (names.size() > kRunsNamed) {
+    const std::size_t more = names.size() - kRunsNamed + 1;
+    names.resize(kRunsNamed);
+    names.back() = fmt::format("{} more", more);
+  }
+  const std::string last = std::move(names.back());
+  names.pop_back();
+  return names.empty() ? last : fmt::format("{} and {}", fmt::join(names, ", "), last);
+}
+
+void add_note(Finding& finding, Note note) {
+  finding.notes.insert(std::ranges::find(finding.notes, "next", &Note::label), std::move(note));
+}
+
+CurveVerdict verdict_of(const Failure& failure) {
+  const Course& course = failure.course;
+  CurveVerdict verdict{.shape = course.shape,
+                       .log = course.log,
+                       .onset = point_of(course.onset),
+                       .last_good = point_of(course.last_good),
+                       .first_bad = point_of(course.first_bad),
+                       .term = course.onset ? course.onset.curve->name : "",
+                       .learning_rate = learning_rate_of(course),
+                       .finding = finding_of(course)};
+  if (course.attempt) verdict.steps_per_epoch = course.attempt->steps_per_epoch;
+  Finding& finding = verdict.finding;
+  if (!failure.other_files.empty()) {
+    add_note(finding, {"also in", listed(failure.other_files)});
+  }
+  if (failure.is_overcome) {
+    finding.role = Role::kWarning;
+    add_note(finding, {"since", fmt::format("the run was started again at line {}, and got past it",
+                                            course.log->attempts.back().first_line)});
+  }
+  return verdict;
+}
+
+std::string name_of_run(const Course& course) {
+  if (course.log->attempts.size() < 2 || course.attempt->first_line <= 0) return course.log->file;
+  return fmt::format("{} from line {}", course.log->file, course.attempt->first_line);
+}
+
+Place place_of_failure(const Course& course, std::string note) {
+  if (course.onset) return place_of(course, course.onset, std::move(note));
+  Place place = course.halt ? course.halt->place : Place{.file = course.log->file};
+  place.note = std::move(note);
+  return place;
+}
+
+void add_places(const Failures& group, Finding& finding) {
+  for (const Failure* other : std::span(group).subspan(1)) {
+    if (finding.where.size() >= kMostPlaces) return;
+    finding.where.push_back(
+        place_of_failure(other->course, "fails " + time_of_failure(other->course)));
+  }
+}
+
+std::string times_of(const Failures& group) {
+  std::vector<std::string> times;
+  times.reserve(group.size());
+  for (const Failure* failure : group) {
+    times.push_back(name_of_run(failure->course) + " " + time_of_failure(failure->course));
+  }
+  return listed(std::move(times));
+}
+
+CurveVerdict same_step_verdict(const Failures& group) {
+  const Course& first = group.front()->course;
+  CurveVerdict verdict = verdict_of(*group.front());
+  Finding& finding = verdict.finding;
+  std::vector<std::string> names;
+  std::set<double> rates;
+  for (const Failure* failure : group) {
+    names.push_back(name_of_run(failure->course));
+    if (const auto rate = learning_rate_of(failure->course)) rates.insert(*rate);
+  }
+  const bool are_equal = have_equal_curves(first, group[1]->course);
+  verdict.shape = CurveShape::kSameStep;
+  finding.rule = "input/same-step";
+  finding.role = Role::kCause;
+  finding.confidence = are_equal && rates.size() < 2 ? Confidence::kPossible : Confidence::kLikely;
+  finding.message = fmt::format(
+      "{} fail at the same step, {}: the batch there is at fault", listed(std::move(names)),
+      first.onset ? when_of(first, first.onset.when())
+                  : "the one after " + when_of(first, first.last_good.when()));
+  const std::string why =
+      rates.size() > 1
+          ? fmt::format(
+                "their learning rates differ, from {} to {}, so only the order of the data "
+                "is common to them",
+                number(*rates.begin()), number(*rates.rbegin()))
+      : are_equal
+          ? "the failure repeats, so it is not the hardware"
+          : "their losses differ, so it is the data that they have in common, not the weights";
+  finding.notes = {{"why", why},
+                   {"suspects",
+                    "a bad sample or target in that batch; something that the script "
+                    "switches on at that step"},
+                   {"next", "whynan check with the config and the data, or whynan run SCRIPT"}};
+  finding.fixes.clear();
+  add_places(group, finding);
+  return verdict;
+}
+
+// Empty unless all halts name one and the same.
+std::string common_device(const Failures& group) {
+  std::set<std::pair<std::string, std::int64_t>> devices;
+  for (const Failure* failure : group) {
+    const Halt* halt = failure->course.halt;
+    if (!halt) return "";
+    devices.emplace(halt->host, halt->place.rank.value_or(-1));
+  }
+  const auto& [host, rank] = *devices.begin();
+  if (host.empty()) return "";
+  if (devices.size() == 1 && rank >= 0) return fmt::format("rank {} on {}", rank, host);
+  return devices.rbegin()->first == host ? host : "";
+}
+
+CurveVerdict other_steps_verdict(const Failures& group) {
+  CurveVerdict verdict = verdict_of(*group.front());
+  Finding& finding = verdict.finding;
+  const std::string device = common_device(group);
+  const bool are_equal = have_equal_curves(group[0]->course, group[1]->course);
+  verdict.shape = CurveShape::kOtherSteps;
+  finding.rule = "flaky/other-step-each-run";
+  finding.role = Role::kCause;
+  finding.confidence = are_equal && !device.empty() ? Confidence::kLikely : Confidence::kPossible;
+  finding.message = fmt::format("{} runs{} fail at different steps{}", group.size(),
+                                are_equal ? " with the same losses" : "",
+                                device.empty() ? "" : ", always on " + device);
+  finding.notes = {{"runs", times_of(group)}};
+  if (are_equal) {
+    finding.notes.push_back({"why",
+                             "one passes the batch at which another fails, with the same "
+                             "weights, so it is neither the data nor the learning rate"});
+  }
+  if (device.empty()) {
+    finding.notes.push_back({"suspects",
+                             "faulty hardware; uninitialised memory; a race; a random "
+                             "transform that is not seeded"});
+    finding.notes.push_back({"next", "whynan run SCRIPT, which repeats the failing step"});
+    finding.fixes.clear();
+  } else {
+    finding.fixes = {{fmt::format("Run the job without {}, and have that device tested.",
+                                  group.front()->course.halt->host)}};
+    std::ranges::rotate(finding.where, finding.where.end() - 1);
+  }
+  add_places(group, finding);
+  return verdict;
+}
+
+CurveVerdict folded_verdict(const Failures& group) {
+  CurveVerdict verdict = verdict_of(*group.front());
+  if (group.size() == 1) return verdict;
+  const auto differs = [&](const Failure* other) {
+    return fail_at_other_steps(group.front()->course, other->course);
+  };
+  const bool is_same = std::ranges::all_of(group, [&](const Failure* other) {
+    return fail_at_same_step(group.front()->course, other->course);
+  });
+  const char* relation = is_same                               ? "they fail at the same step: "
+                         : std::ranges::any_of(group, differs) ? "they fail at different steps: "
+                                                               : "";
+  add_note(verdict.finding, {"runs", relation + times_of(group)});
+  add_places(group, verdict.finding);
+  return verdict;
+}
+
+// Nothing in the curve announces it.
+bool is_unannounced(const Failure& failure) {
+  const Course& course = failure.course;
+  if (course.is_warning) return false;
+  if (course.shape == CurveShape::kExplosion) return course.climbs.front().is_abrupt;
+  return course.shape == CurveShape::kSudden;
+}
+
+// Takes the first of `left`, and all that go with it.
+template <typename Predicate>
+Failures take_group(Failures& left, Predicate goes_with) {
+  const Failure* first = left.front();
+  Failures group, rest;
+  for (const Failure* other : left) {
+    (other == first || goes_with(*first, *other) ? group : rest).push_back(other);
+  }
+  if (group.size() > 1) left = std::move(rest);
+  return group;
+}
+
+bool is_same_step(const Failure& a, const Failure& b) {
+  // Between the records of a sparse log, two blow-ups may well end in the same gap.
+  const auto is_precise = [](const Course& it) {
+    return it.loss && (it.loss->count > 8 || logging_interval(*it.loss) == 1);
+  };
+  return is_unannounced(a) && is_unannounced(b) && is_precise(a.course) &&
+         fail_at_same_step(a.course, b.course);
+}
+
+bool is_flaky(const Failure& a, const Failure& b) {
+  return is_unannounced(a) && is_unannounced(b) && fail_at_other_steps(a.course, b.course) &&
+         (have_equal_curves(a.course, b.course) || !common_device({&a, &b}).empty());
+}
+
+bool is_alike(const Failure& a, const Failure& b) {
+  return a.course.shape == b.course.shape && a.course.is_warning == b.course.is_warning &&
+         a.is_overcome == b.is_overcome;
+}
+
+}  // namespace
+
+std::vector<CurveVerdict> judge_curves(const std::vector<LoggedRun>& runs) {
+  std::vector<Failure> all;
+  for (const LoggedRun& run : runs) add_failures(run, all);
+  const std::vector<Failure> failures = one_for_each_run(std::move(all));
+  Failures left(failures.size());
+  std::ranges::transform(failures, left.begin(), [](const Failure& it) { return &it; });
+
+  std::vector<CurveVerdict> verdicts;
+  while (!left.empty()) {
+    const bool is_overcome = left.front()->is_overcome;
+    if (const Failures same = take_group(left, is_same_step); same.size() > 1) {
+      verdicts.push_back(same_step_verdict(same));
+    } else if (const Failures flaky = take_group(left, is_flaky); flaky.size() > 1) {
+      verdicts.push_back(other_steps_verdict(flaky));
+    } else {
+      const Failures alike = take_group(left, is_alike);
+      if (alike.size() == 1) left.erase(left.begin());
+      verdicts.push_back(folded_verdict(alike));
+    }
+    if (is_overcome) verdicts.back().finding.role = Role::kWarning;
+  }
+  return verdicts;
+}
 
 }  // namespace whynan::rules

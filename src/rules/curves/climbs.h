@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "rules/curves/course.h"
+
+// The trends that make a verdict.
+namespace whynan::rules {
+
+// The losses, gradient norms and penalties that blow up on the way to a failure at `tick`, the
+// earliest first.
+std::vector<Climb> climbs_before(const Attempt& attempt, const Curve* loss, std::int64_t tick);
+
+struct LastingClimb {
+  Climb climb;
+  bool is_ruinous = false;  // The loss ends far above that of the untrained model.
+};
+
+// For a loss that stays finite.
+std::optional<LastingClimb> lasting_climb(const Curve& loss);
+
+// The first cut of the fall with which a loss scale ends, if it ends at a floor.
+Mark start_of_collapse(const Curve& scale, bool is_at_floor);
+
+}  // namespace whynan::rules

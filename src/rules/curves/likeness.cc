@@ -1,0 +1,116 @@
+#include "rules/curves/likeness.h"
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "evidence/settings.h"
+
+namespace whynan::rules {
+namespace {
+
+// The epoch counts only if the steps start again with it.
+using Time = std::pair<std::int64_t, std::int64_t>;
+
+std::optional<Time> time_of(const Attempt& attempt, const LogMoment& when) {
+  if (when.step < 0) return {};
+  return Time{attempt.steps_per_epoch ? when.epoch : 0, when.step};
+}
+
+// For a run that halts before it prints a bad value, that of the record which it did not reach.
+std::optional<Time> failure_time(const Course& course) {
+  if (course.onset) return time_of(*course.attempt, course.onset.when());
+  if (!course.last_good) return {};
+  auto time = time_of(*course.attempt, course.last_good.when());
+  if (time) time->second += std::max<std::int64_t>(logging_interval(*course.loss), 1);
+  return time;
+}
+
+struct Agreement {
+  std::int64_t common = 0;
+  std::int64_t equal = 0;
+};
+
+Agreement agreement_of(const Course& a, const Course& b) {
+  if (!a.loss || !b.loss) return {};
+  std::map<Time, double> of_a;
+  for (const CurvePoint& point : a.loss->points) {
+    const auto time = time_of(*a.attempt, point.when);
+    if (time && std::isfinite(point.value)) of_a[*time] = point.value;
+  }
+  Agreement agreement;
+  for (const CurvePoint& point : b.loss->points) {
+    const auto time = time_of(*b.attempt, point.when);
+    const auto other = time && std::isfinite(point.value) ? of_a.find(*time) : of_a.end();
+    if (other == of_a.end()) continue;
+    ++agreement.common;
+    // Kernels that add in any order, and printing with few digits.
+    const double tolerance = 3e-3 * std::abs(point.value) + 1e-4;
+    if (std::abs(other->second - point.value) <= tolerance) ++agreement.equal;
+  }
+  return agreement;
+}
+
+// The console, a table and an event file each number and average in their own way.
+int sort_of(const Course& course) {
+  const Mark& mark = course.onset ? course.onset : course.last_good;
+  if (!mark) return 0;
+  const LogMoment& when = mark.when();
+  if (when.record >= 0) return when.line >= 0 ? 1 : 2;
+  return course.log->file.ends_with(".json") || course.log->file.ends_with(".jsonl") ? 3 : 0;
+}
+
+// `rank0.log` and `rank1.log`, or `0/stdout.log` and `1/stdout.log`.
+bool are_of_ranks(std::string a, std::string b) {
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  std::erase_if(a, is_digit);
+  std::erase_if(b, is_digit);
+  return a == b && contains_any(a, {"rank", "worker", "attempt_", "node"});
+}
+
+}  // namespace
+
+bool have_equal_curves(const Course& a, const Course& b) {
+  const Agreement agreement = agreement_of(a, b);
+  return agreement.common >= 3 && agreement.equal * 10 >= agreement.common * 9;
+}
+
+bool fail_at_same_step(const Course& a, const Course& b) {
+  return failure_time(a) && failure_time(a) == failure_time(b);
+}
+
+bool fail_at_other_steps(const Course& a, const Course& b) {
+  const auto of_a = failure_time(a);
+  const auto of_b = failure_time(b);
+  if (!of_a || !of_b) return false;
+  const auto interval = [](const Course& it) { return it.loss ? logging_interval(*it.loss) : 0; };
+  const std::int64_t blur = interval(a) == interval(b) ? 0 : std::max(interval(a), interval(b));
+  return of_a->first != of_b->first || std::abs(of_a->second - of_b->second) > blur;
+}
+
+bool are_one_run(const Course& a, const Course& b) {
+  if (a.log == b.log) return false;
+  if (are_of_ranks(a.log->file, b.log->file)) return true;
+  // Standard error, or the event file of the validation.
+  if (!a.loss || !b.loss) return a.loss || b.loss || a.shape == b.shape;
+  if (sort_of(a) != sort_of(b)) return a.shape == b.shape || !have_equal_curves(a, b);
+  if (fail_at_other_steps(a, b)) return false;
+  const Agreement agreement = agreement_of(a, b);
+  if (agreement.common > 0) return agreement.equal * 10 >= agreement.common * 9;
+  const auto name = [](const Course& it) { return std::filesystem::path(it.log->file).filename(); };
+  return a.shape == b.shape && name(a) == name(b) && a.shape == CurveShape::kFromStart;
+}
+
+bool gets_past(const Attempt& later, const Course& course) {
+  const Curve* loss = main_curve(later, Measure::kLoss);
+  const Mark end = loss ? last_finite_before(*loss, kEndOfTime) : Mark{};
+  const Mark& failure = course.first_bad ? course.first_bad : course.last_good;
+  if (!end || !failure) return static_cast<bool>(end);
+  const auto order = [](const LogMoment& when) { return std::pair(when.epoch, when.step); };
+  return order(end.when()) > order(failure.when());
+}
+
+}  // namespace whynan::rules

@@ -1,0 +1,91 @@
+#include "rules/curves/series.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+namespace whynan::rules {
+
+const Curve* main_curve(const Attempt& attempt, Measure measure, bool is_evaluation) {
+  // A total that is printed once is a closing summary.
+  const auto weight = [](const Curve& curve) {
+    return std::pair(curve.is_total && curve.count > 1, curve.count + (curve.is_total ? 1 : 0));
+  };
+  const Curve* best = nullptr;
+  for (const Curve& curve : attempt.curves) {
+    if (curve.measure != measure || curve.is_evaluation != is_evaluation) continue;
+    if (!best || weight(curve) > weight(*best)) best = &curve;
+  }
+  return best;
+}
+
+FiniteSeries finite_before(const Curve& curve, std::int64_t tick) {
+  FiniteSeries series;
+  for (const CurvePoint& point : curve.points) {
+    if (point.when.tick >= tick || !std::isfinite(point.value)) continue;
+    series.marks.push_back({&curve, &point});
+    series.values.push_back(point.value);
+  }
+  return series;
+}
+
+Mark last_finite_before(const Curve& curve, std::int64_t tick) {
+  Mark last;
+  for (const CurvePoint& point : curve.points) {
+    if (point.when.tick < tick && std::isfinite(point.value)) last = {&curve, &point};
+  }
+  return last;
+}
+
+Mark mark_at(const Curve& curve, std::int64_t tick) {
+  Mark found;
+  for (const CurvePoint& point : curve.points) {
+    if (point.when.tick == tick && (!found || std::isfinite(found.value())))
+      found = {&curve, &point};
+  }
+  return found;
+}
+
+Mark first_non_finite(const Curve& curve) {
+  const auto found = std::ranges::find_if(
+      curve.points, [](const CurvePoint& point) { return !std::isfinite(point.value); });
+  return found == curve.points.end() ? Mark{} : Mark{&curve, &*found};
+}
+
+Mark non_finite_for_good(const Curve& curve) {
+  std::map<std::int32_t, Mark> by_rank;
+  for (const CurvePoint& point : curve.points) {
+    if (std::isfinite(point.value)) {
+      by_rank.erase(point.when.rank);
+    } else {
+      by_rank.try_emplace(point.when.rank, Mark{&curve, &point});
+    }
+  }
+  Mark first;
+  for (const auto& [rank, mark] : by_rank) {
+    if (!first || mark.point < first.point) first = mark;
+  }
+  return first;
+}
+
+std::int64_t points_from(const Mark& mark) { return mark.curve->count - mark.point->index; }
+
+Mark earlier(const Mark& a, const Mark& b) { return !a || (b && b.tick() < a.tick()) ? b : a; }
+
+std::int64_t logging_interval(const Curve& curve) {
+  std::vector<std::int64_t> gaps;
+  for (std::size_t at = 1; at < curve.points.size(); ++at) {
+    const CurvePoint& before = curve.points[at - 1];
+    const CurvePoint& point = curve.points[at];
+    if (point.index == before.index + 1 && before.when.step >= 0 &&
+        point.when.step > before.when.step) {
+      gaps.push_back(point.when.step - before.when.step);
+    }
+  }
+  if (gaps.empty()) return 0;
+  const auto middle = gaps.begin() + std::ssize(gaps) / 2;
+  std::ranges::nth_element(gaps, middle);
+  return *middle;
+}
+
+}  // namespace whynan::rules

@@ -1,0 +1,385 @@
+#include "rules/curves/telling.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "io/text.h"
+#include "rules/curves/quoting.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+constexpr const char* kWatch = "whynan run SCRIPT, which names the sample and the op";
+
+std::string value_of(const Mark& mark) { return number(mark.value()); }
+
+Mark logged_rate(const Course& course) {
+  const Curve* rate =
+      course.attempt ? main_curve(*course.attempt, Measure::kLearningRate) : nullptr;
+  if (!rate) return {};
+  // A record may span several lines, with the rate on the last.
+  return last_finite_before(*rate, course.onset ? course.onset.tick() + 1 : kEndOfTime);
+}
+
+class Teller {
+ public:
+  explicit Teller(const Course& course) : course_(course) {}
+
+  Finding tell() && {
+    finding_.confidence = Confidence::kPossible;
+    switch (course_.shape) {
+      case CurveShape::kExplosion:
+        tell_explosion();
+        break;
+      case CurveShape::kScaleCollapse:
+        tell_collapse();
+        break;
+      case CurveShape::kOneTerm:
+        tell_one_term();
+        break;
+      case CurveShape::kPassing:
+        tell_passing();
+        break;
+      case CurveShape::kFromStart:
+        tell_from_start();
+        break;
+      case CurveShape::kEvaluationOnly:
+        tell_evaluation();
+        break;
+      case CurveShape::kUnseen:
+        tell_unseen();
+        break;
+      case CurveShape::kSudden:
+      case CurveShape::kSameStep:
+      case CurveShape::kOtherSteps:
+        is_gradient_first() ? tell_gradient_first() : tell_sudden();
+        break;
+    }
+    if (course_.halt) {
+      finding_.where.push_back(course_.halt->place);
+      finding_.where.back().note = "the run stops here";
+    }
+    if (course_.is_warning) finding_.role = Role::kWarning;
+    add_step_fact("onset_step", course_.onset);
+    add_step_fact("last_good_step", course_.last_good);
+    add_step_fact("first_bad_step", course_.first_bad);
+    finding_.pictures = pictures_of(course_);
+    return std::move(finding_);
+  }
+
+ private:
+  std::string when(const Mark& mark) const { return when_of(course_, mark.when()); }
+  void note(std::string label, std::string text) {
+    finding_.notes.push_back({std::move(label), std::move(text)});
+  }
+  void quote(const Mark& mark, std::string note) {
+    if (!mark || std::ranges::count(quoted_, mark.point) > 0) return;
+    quoted_.push_back(mark.point);
+    finding_.where.push_back(place_of(course_, mark, std::move(note)));
+  }
+  void quote_first_bad() {
+    const Mark& bad = course_.first_bad;
+    if (bad) quote(bad, fmt::format("{} is {}", name_of(bad), value_of(bad)));
+  }
+  void quote_last_good() {
+    const Mark& good = course_.last_good;
+    if (good) quote(good, fmt::format("{} is still {}", name_of(good), value_of(good)));
+  }
+  void add_step_fact(const char* name, const Mark& mark) {
+    if (mark && mark.when().step >= 0) finding_.facts.emplace_back(name, mark.when().step);
+  }
+
+  std::int64_t interval() const { return course_.loss ? logging_interval(*course_.loss) : 0; }
+  bool is_gradient_first() const {
+    return course_.first_bad && course_.first_bad.curve->measure == Measure::kGradient &&
+           !course_.is_filtered;
+  }
+  bool is_float16() const {
+    const LoggedSetting* precision = course_.log->messages.setting("precision");
+    if (precision) return precision->value == "float16";
+    const Curve* scale =
+        course_.attempt ? main_curve(*course_.attempt, Measure::kLossScale) : nullptr;
+    return scale && scale->points.front().value != 1;
+  }
+  // "`loss` is NaN at step 23"
+  std::string failure() const {
+    const Mark& bad = course_.first_bad;
+    const std::string what =
+        bad ? fmt::format("{} is {}", name_of(bad), value_of(bad)) : "the run stops on a NaN";
+    return what + " " + time_of_failure(course_);
+  }
+
+  void note_filter() {
+    if (!course_.is_filtered) return;
+    note("zero",
+         "the loss reads 0, as it does when a logger such as Trainer's leaves out the "
+         "steps whose loss is not finite");
+  }
+  void note_sparseness() {
+    if (interval() == 1) return;
+    note("limit", fmt::format("{}, and a blow-up can hide between two records",
+                              interval() > 1 ? fmt::format("one step in {} is logged", interval())
+                                             : "the log does not show each step"));
+  }
+
+  void tell_explosion() {
+    const Climb& first = course_.climbs.front();
+    const auto of_loss = std::ranges::find(course_.climbs, course_.loss,
+                                           [](const Climb& climb) { return climb.onset.curve; });
+    const Climb& shown = of_loss == course_.climbs.end() ? first : *of_loss;
+    const bool ends = course_.first_bad || course_.halt;
+    const bool is_settled = !first.is_abrupt && (ends || shown.ratio > 100);
+    finding_.rule = "divergence/loss-explodes";
+    finding_.confidence = is_settled ? Confidence::kLikely : Confidence::kPossible;
+    finding_.message = fmt::format("training blows up from {}: {} grows from {} to {}{}",
+                                   when(first.onset), name_of(shown.onset), value_of(shown.calm),
+                                   value_of(shown.peak), ends ? "" : " and does not come back");
+    quote(first.onset, fmt::format("{} rises from {} to {}", name_of(first.onset),
+                                   value_of(first.calm), value_of(first.onset)));
+    quote(shown.peak, fmt::format("{} reaches {}", name_of(shown.peak), value_of(shown.peak)));
+    quote_first_bad();
+
+    std::vector<std::string> others;
+    for (const Climb& climb : course_.climbs) {
+      if (&climb == &shown || climb.onset.curve->measure == Measure::kLoss || others.size() > 1)
+        continue;
+      others.push_back(fmt::format("{} grows from {} to {}", name_of(climb.onset),
+                                   value_of(climb.calm), value_of(climb.peak)));
+    }
+    if (!others.empty()) note("weights", fmt::format("{}", fmt::join(others, ", and ")));
+    note_rate();
+    note_filter();
+    if (first.is_abrupt) {
+      note("suspects",
+           fmt::format("a calm curve leaps within one step, so the batch of {} may hold "
+                       "an extreme value; or else the learning rate",
+                       when(first.onset)));
+      note("next", kWatch);
+    } else if (!is_settled) {
+      note("limit", "a change of the task or of the loss at this step would look the same");
+    }
+    finding_.fixes = {
+        {"Lower the learning rate or warm it up for longer, and clip the gradients."}};
+  }
+
+  void note_rate() {
+    const auto rate = learning_rate_of(course_);
+    if (!rate) return;
+    finding_.facts.emplace_back("learning_rate", *rate);
+    const Mark logged = logged_rate(course_);
+    const Mark before = logged ? last_finite_before(*logged.curve, logged.tick()) : Mark{};
+    const bool is_rising = before && before.value() < logged.value();
+    note("rate", fmt::format("{}{}", number(*rate), is_rising ? " at the onset, and rising" : ""));
+  }
+
+  void tell_collapse() {
+    const Mark& onset = course_.onset;
+    const Mark& lowest = course_.lowest_scale;
+    finding_.rule = "overflow/loss-scale-collapse";
+    if (onset) {
+      const Mark top = last_finite_before(*onset.curve, onset.tick());
+      finding_.message =
+          fmt::format("the loss scale sinks from {} to {}, starting at {}: float16 overflows",
+                      value_of(top ? top : onset), value_of(lowest), when(onset));
+      quote(onset, "the fall begins");
+      quote(lowest, fmt::format("the loss scale is {}", value_of(lowest)));
+    } else {
+      finding_.message =
+          "the loss scale has reached its floor: the gradients overflow at any scale";
+    }
+    quote_first_bad();
+    if (course_.loss && finite_before(*course_.loss, kEndOfTime).values.size() > 2) {
+      finding_.confidence = Confidence::kLikely;
+      note("why",
+           "the loss does not grow, so the weights are not blowing up; some value is too "
+           "large for float16 whatever the scale");
+    } else {
+      note("suspects",
+           "an overflow in float16; weights that blow up, which no logged loss rules "
+           "out; a NaN in the data");
+    }
+    if (course_.is_warning) note("since", "training has gone on at that scale");
+    note("next", "whynan run SCRIPT, which names the op that overflows");
+    finding_.fixes = {{"Train in bfloat16, or keep the layers that overflow in float32."}};
+  }
+
+  void note_return() {
+    const Mark& bad = course_.first_bad;
+    const std::int64_t episodes = bad.curve->episodes;
+    if (episodes > 1) {
+      note("since", fmt::format("it comes back and fails again, {} times in all", episodes));
+    } else if (!non_finite_for_good(*bad.curve)) {
+      note("since", "it comes back, and stays finite");
+    }
+    if (course_.for_good && course_.for_good.tick() > bad.tick()) {
+      quote(course_.for_good, fmt::format("{} does not come back", name_of(course_.for_good)));
+    }
+  }
+
+  void tell_one_term() {
+    constexpr std::size_t kNamed = 3;
+    const Mark& bad = course_.first_bad;
+    finding_.rule = "label/one-loss-term";
+    finding_.message = failure() + ", while the other terms of the loss are calm";
+    quote_first_bad();
+    finding_.where.front().field = bad.curve->name;
+    std::vector<std::string> sound;
+    for (const Mark& mark : course_.sound_terms) {
+      if (sound.size() < kNamed) sound.push_back(name_of(mark) + " is " + value_of(mark));
+    }
+    note("why",
+         fmt::format("{} in the same record, so the weights are sound", fmt::join(sound, ", ")));
+    note_return();
+    note("suspects",
+         fmt::format("the targets of {}, such as a box without area or a 0 under a log; "
+                     "its formula; a batch with nothing for it to average",
+                     name_of(bad)));
+    note("next", "whynan check on the annotations, or whynan run SCRIPT");
+    finding_.facts.emplace_back("term", bad.curve->name);
+  }
+
+  void tell_passing() {
+    finding_.rule = "label/passing-nan";
+    finding_.message = failure() + ", and finite again afterwards";
+    quote_first_bad();
+    note("why", "the weights are sound, or it could not come back; so single batches do it");
+    note_return();
+    note("suspects",
+         "bad targets in a few samples; a batch with nothing to average; an overflow in "
+         "float16, whose step the scaler skips");
+    note("next", kWatch);
+  }
+
+  void tell_sudden() {
+    finding_.rule = "input/sudden-nan";
+    finding_.message = failure() + ", after a calm curve";
+    quote_first_bad();
+    quote_last_good();
+    note_filter();
+    if (interval() == 1) {
+      note("why",
+           "nothing grows beforehand, so one batch or one op does it, not the learning rate");
+    }
+    note_sparseness();
+    note_lone_rank();
+    const bool is_negative = course_.last_good && course_.last_good.value() < 0;
+    note("suspects",
+         fmt::format(
+             "{}{}a bad sample or target; a log, root or division at 0; a batch with nothing to "
+             "average{}",
+             is_negative ? "a variance that shrinks to 0, as the loss is negative; " : "",
+             is_float16() ? "an overflow in float16; " : "",
+             interval() == 1 ? "" : "; the learning rate"));
+    note("next", kWatch);
+  }
+
+  void note_lone_rank() {
+    const Mark& bad = course_.first_bad;
+    if (!bad || bad.when().rank < 0) return;
+    const bool is_alone = std::ranges::any_of(bad.curve->points, [&](const CurvePoint& point) {
+      return point.when.step == bad.when().step && point.when.epoch == bad.when().epoch &&
+             point.when.step >= 0 && std::isfinite(point.value);
+    });
+    if (is_alone) {
+      note("rank", fmt::format("other ranks are finite in that step, so it starts on rank {}",
+                               bad.when().rank));
+    }
+  }
+
+  void tell_gradient_first() {
+    finding_.rule = "gradient/before-the-loss";
+    finding_.message = failure() + ", while the loss is still finite and calm";
+    quote_first_bad();
+    if (const Mark& loss = course_.for_good) {
+      quote(loss, fmt::format("{} follows", name_of(loss)));
+    } else {
+      note("since", "it does not come back, so the updates are skipped or ruin the weights");
+    }
+    note_sparseness();
+    note("suspects",
+         "a singular derivative, such as a root or a norm at 0; a masked branch that "
+         "holds a NaN; an overflow in float16");
+    note("next", "whynan run SCRIPT, which names the op");
+  }
+
+  void tell_from_start() {
+    const Mark& bad = course_.first_bad;
+    const std::int64_t step = bad.when().step;
+    const std::int64_t gap = logging_interval(*bad.curve);
+    const bool is_resumed = gap > 0 && step > 2 * gap + 10 && !course_.attempt->steps_per_epoch;
+    finding_.rule = is_resumed     ? "weights/nan-on-resume"
+                    : is_float16() ? "overflow/nan-from-start"
+                                   : "input/nan-from-start";
+    finding_.message = fmt::format("{} is {} from the first record, at {}", name_of(bad),
+                                   value_of(bad), when(bad));
+    quote_first_bad();
+    note_filter();
+    const bool is_first_step = step == 0 || step == 1;
+    note("why", is_first_step ? "no update comes before it, so the learning rate is not at fault"
+                              : "no finite loss is logged, so nothing points to the learning rate");
+    const char* checkpoint = "a checkpoint that is ruined already";
+    const char* precision = "float16, above all for a model that was trained in bfloat16";
+    const char* data = "NaN in the data, or targets that are all ignored";
+    note("suspects", is_resumed     ? fmt::format("{}; {}; {}", checkpoint, precision, data)
+                     : is_float16() ? fmt::format("{}; {}; {}", precision, data, checkpoint)
+                                    : fmt::format("{}; {}; {}", data, precision, checkpoint));
+    note("next", is_resumed ? "whynan check on the checkpoint that the run started from"
+                            : "whynan run SCRIPT, or whynan check on the data and the checkpoint");
+  }
+
+  void tell_evaluation() {
+    const Mark& bad = course_.first_bad;
+    const bool was_finite = bad.point->index > 0;
+    finding_.rule = was_finite ? "norm/evaluation-turns-nan" : "input/nan-in-evaluation";
+    finding_.message = failure() + (course_.loss ? ", while the training loss is finite" : "");
+    quote_first_bad();
+    quote_last_good();
+    note_return();
+    note("suspects", was_finite
+                         ? "running statistics of batch norm, which only evaluation uses; an "
+                           "overflow in float16; a metric over an empty selection"
+                         : "NaN or bad targets in the evaluation data; a batch with nothing to "
+                           "average; running statistics of batch norm");
+    note("next", was_finite ? "whynan check on the checkpoint of that time"
+                            : "whynan check on the evaluation data");
+  }
+
+  void tell_unseen() {
+    finding_.rule = "input/nan-without-history";
+    finding_.role = Role::kSymptom;
+    finding_.message =
+        fmt::format("{}, and the log has too few losses to show why",
+                    course_.first_bad || course_.last_good ? failure() : "the run stops on a NaN");
+    quote_first_bad();
+    if (course_.first_bad || !course_.halt) quote_last_good();
+    note_filter();
+    if (course_.last_good) {
+      note("loss",
+           fmt::format("it was {} at {}", value_of(course_.last_good), when(course_.last_good)));
+    }
+    note("suspects",
+         "bad samples or targets; the learning rate; a log, root or division at 0; "
+         "float16; the weights that the run starts from");
+    note("next", "whynan check with the config and the data, or whynan run SCRIPT");
+  }
+
+  const Course& course_;
+  Finding finding_;
+  std::vector<const CurvePoint*> quoted_;
+};
+
+}  // namespace
+
+std::optional<double> learning_rate_of(const Course& course) {
+  if (const Mark logged = logged_rate(course); logged && logged.value() > 0) return logged.value();
+  const LoggedSetting* setting = course.log->messages.setting("learning_rate");
+  return setting ? io::parse_number(setting->value) : std::nullopt;
+}
+
+Finding finding_of(const Course& course) { return Teller(course).tell(); }
+
+}  // namespace whynan::rules
