@@ -6,6 +6,8 @@
 
 namespace whynan {
 
+bool is_vague(Meaning meaning) { return meaning <= Meaning::kDeviceAssert; }
+
 bool is_numeric(Meaning meaning) {
   return meaning >= Meaning::kNanLoss && meaning <= Meaning::kScaleAtFloor;
 }
@@ -14,10 +16,21 @@ bool is_secondary(Meaning meaning) {
   return meaning >= Meaning::kPeerLost && meaning <= Meaning::kLauncherReport;
 }
 
+bool is_notice(Meaning meaning) { return meaning >= Meaning::kNanNotice; }
+
 const LoggedMessage* LogMessages::primary_error() const {
-  const auto found = std::ranges::find_if_not(errors, is_secondary, &LoggedMessage::meaning);
-  if (found != errors.end()) return &*found;
-  return errors.empty() ? nullptr : &errors.front();
+  const auto weight = [](const LoggedMessage& error) {
+    if (error.is_survived) return 0;
+    if (error.meaning == Meaning::kLauncherReport) return 1;
+    if (error.meaning == Meaning::kPeerLost) return 2;
+    // Launchers interrupt and kill the processes that outlive a failure.
+    if (error.meaning == Meaning::kInterrupted) return 3;
+    if (error.meaning == Meaning::kKilled) return 4;
+    if (error.meaning == Meaning::kDeviceAssert) return 6;
+    return is_vague(error.meaning) ? 5 : 7;
+  };
+  const auto found = std::ranges::max_element(errors, {}, weight);
+  return found == errors.end() || found->is_survived ? nullptr : &*found;
 }
 
 const LoggedMessage* LogMessages::numeric_stop() const {

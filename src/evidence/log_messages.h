@@ -18,23 +18,27 @@ struct LoggedMessage {
   Meaning meaning{};
   Source source{};        // Where the log first has it; `file` is empty, and a long line is cut.
   std::string text{};     // The message alone: "RuntimeError: CUDA error: device-side assert".
-  std::string subject{};  // The tensor, op, path or flag that it names.
+  std::string subject{};  // The tensor, op or path that it names.
   std::vector<std::int64_t> numbers{};  // Those that its signature picks out.
+  std::string node{};                   // Of TensorFlow's graph.
   std::string host{};
   std::optional<std::int64_t> rank{};
   std::optional<std::int64_t> step{};  // The last one logged before it.
-  Source frame{};                      // The innermost frame of the user's own code.
+
+  bool is_raised = false;       // As an exception, and not merely printed.
+  Source frame{};               // The innermost frame of the user's own code.
+  std::int64_t frame_line = 0;  // The line of the log that has that frame's code.
 
   std::int64_t count = 1;
   std::vector<std::int64_t> ranks{};  // All that printed it, sorted.
-  std::int64_t last_line = 0;
-  // The steps that the log went on to print after its last repeat. A fatal error has next to none.
-  std::int64_t steps_after = 0;
+  bool is_survived = false;           // Training went on after its last repeat.
 };
 
 // `lr=0.1` in a `Namespace`, `--lr 0.1` in a command, or `Overriding: lr = 0.1`.
 struct LoggedSetting {
-  std::string name{};  // A `plain_name`.
+  // One name for all spellings: `learning_rate`, `batch_size`, `seed`, `shuffle`, `resume`, or
+  // `precision`, whose value is "float16", "bfloat16" or "float32".
+  std::string name{};
   std::string value{};
   Source source{};
 };

@@ -5,19 +5,65 @@
 namespace whynan {
 
 enum class Meaning : std::uint8_t {
-  kOtherError,  // An exception of no known signature.
+  // These say little, so a more telling error goes before them.
+  kOtherError,
+  kKilled,
+  kNativeCrash,
+  kTimeLimit,
+  kDeviceAssert,  // Without the assertion's own text.
 
-  // A value is not finite.
+  // A number is not finite.
   kNanLoss,
-  kNanVariable,
+  kNanGradient,
+  kNanLocalGradient,  // Found before the ranks exchange their gradients.
+  kNanVariable,       // TPUEstimator's "Gradient for X is NaN".
+  kNanSummary,
+  kNanTensor,
+  kNanOutput,  // Code that uses the model's output refused it.
+  kNanProbability,
+  kNanBackward,  // PyTorch's anomaly detection.
+  kNanOp,        // A check after each op.
   kScaleAtFloor,
 
-  // These follow from the end of another process.
+  kBadTarget,
+  kBadIndex,
+  kEmptyBox,
+  kBoxOutside,
+  kWrongImageSize,
+  kDuplicateId,
+  kCorruptRecord,
+  kTruncatedRecord,
+  kCorruptFile,
+  kTruncatedFile,
+  kBadImage,
+  kReshape,
+  kBatchOfOne,
+  kTooLargeForHalf,
+  kHalfWeights,
+  kBadSchedule,
+  kHardwareFault,
+  kDeviceMemory,
+  kHostMemory,
+  kSharedMemory,
+  kDiskFull,
+  kInterrupted,
+
+  // These follow from another error.
   kPeerLost,
   kLauncherReport,
+
+  // Notices.
+  kNanNotice,  // Something is not finite, and the run goes on.
+  kTemporaryFolder,
+  kWeightsLoaded,
+  kResumed,  // By a trainer that has to be told to.
+  kSaved,
+  kFinished,
 };
 
+bool is_vague(Meaning meaning);
 bool is_numeric(Meaning meaning);
 bool is_secondary(Meaning meaning);
+bool is_notice(Meaning meaning);
 
 }  // namespace whynan

@@ -248,9 +248,18 @@ bool is_rate_key(std::string_view name) {
                           "init_learning_rate", "initial_learning_rate", "max_learning_rate"});
 }
 
+bool is_batch_key(std::string_view name) { return name != "batch" && is_one_of(name, kBatchKeys); }
+
+bool is_class_count_key(std::string_view name) { return is_one_of(name, kClassCountKeys); }
+
+bool is_accumulation_key(std::string_view name) {
+  return is_one_of(name, {"gradient_accumulation_steps", "accumulate_grad_batches", "accum_iter",
+                          "accumulation_steps", "grad_accum", "grad_accum_steps", "update_freq"});
+}
+
 bool is_training_key(std::string_view name) {
   if (is_rate_key(name) || is_one_of(name, kClassCountKeys) || is_one_of(name, kIgnoreKeys) ||
-      is_one_of(name, kLabelColumnKeys) || (is_one_of(name, kBatchKeys) && name != "batch") ||
+      is_one_of(name, kLabelColumnKeys) || is_batch_key(name) ||
       is_one_of(name, {"optimizer", "epochs", "num_epochs", "max_epochs", "num_train_epochs",
                        "max_steps", "warmup_steps", "weight_decay", "fp16", "bf16", "class_names",
                        "mixed_precision", "torch_dtype"})) {
