@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "finding/order.h"
+#include "diagnose/post_mortem.h"
 #include "rules/defect.h"
 #include "scan/scan.h"
 
@@ -37,12 +37,27 @@ void check_training_split(const Scan& scan, const File& config, Tally& findings)
   if (first) findings.add(rules::nothing_to_learn(first->name, records, boxes));
 }
 
-// A file that cannot be read stops a run before any setting or value can matter.
-int rank_of_kind(const Finding& finding) {
-  constexpr std::array<std::string_view, 6> kOrder{"file/",  "limit/",  "label/",
-                                                   "input/", "config/", "norm/"};
-  const auto is_kind = [&](std::string_view kind) { return finding.rule.starts_with(kind); };
-  return static_cast<int>(std::ranges::find_if(kOrder, is_kind) - kOrder.begin());
+diagnose::Remains remains_of(const Scan& scan) {
+  diagnose::Remains remains;
+  for (const File& file : scan.files) {
+    const Results& results = file.results;
+    if (results.log) {
+      remains.logs.push_back(results.log.get());
+    } else if (results.checkpoint) {
+      remains.checkpoints.push_back(results.checkpoint.get());
+    } else if (file.config && file.config->setup) {
+      remains.configs.push_back({file.config->settings.get(), file.config->setup.get()});
+    } else if (file.reader && is_one_of(file.reader->items, {"records", "rows"})) {
+      const File* governor = file.governor;
+      remains.data.push_back(
+          {.file = file.input.name,
+           .records = results.items,
+           .is_for_training = file.input.purpose == Purpose::kTraining,
+           .is_for_validation = file.input.purpose == Purpose::kValidation,
+           .setup = governor && governor->config ? governor->config->setup.get() : nullptr});
+    }
+  }
+  return remains;
 }
 
 std::string first_and_rest(const std::vector<std::string>& names) {
@@ -101,8 +116,9 @@ ReportData report_of(const Scan& scan) {
     if (!file.input.is_named) {
       unknown.push_back(file.input.name);
     } else {
-      const char* why =
-          file.input.size == 0 ? "it is empty" : "it is no dataset or config that whynan reads";
+      const char* why = file.input.size == 0
+                            ? "it is empty"
+                            : "it is no log, checkpoint, dataset or config that whynan reads";
       report.skipped.push_back({file.input.name, why, true});
     }
   }
@@ -111,8 +127,9 @@ ReportData report_of(const Scan& scan) {
                               "none of them was found; name their folder to check them too"});
   }
   if (!unknown.empty()) {
-    report.skipped.push_back(
-        {first_and_rest(unknown), "no dataset or config that whynan reads", !has_read_any});
+    report.skipped.push_back({first_and_rest(unknown),
+                              "no log, checkpoint, dataset or config that whynan reads",
+                              !has_read_any});
   } else if (scan.files.empty() && report.skipped.empty()) {
     report.skipped.push_back({"anything", "the folder holds no files", true});
   }
@@ -124,13 +141,12 @@ ReportData report_of(const Scan& scan) {
       finding.role = Role::kCause;
     report.findings.push_back(std::move(finding));
   }
+  diagnose::post_mortem(remains_of(scan), report);
   for (Finding& finding : report.findings) {
+    if (finding.where.empty()) continue;
     Place& main = finding.where.front();
     if (finding.message.ends_with(main.note)) main.note.clear();
   }
-  sort_keeping_ties(report.findings, [](const Finding& finding) {
-    return std::tuple(finding.role, finding.confidence, rank_of_kind(finding));
-  });
   return report;
 }
 

@@ -114,7 +114,7 @@ struct Stack {
   std::int64_t last_line = 0;
   bool is_forward = false;
   bool is_ignored = false;
-  bool is_mixed = false;  // With that of another process, so its frames may not be its own.
+  bool is_mixed = false;       // With that of another process, so its frames may not be its own.
   bool follows_error = false;  // As TensorFlow's "defined at" does.
 
   std::size_t frame_column = 0;
@@ -187,13 +187,12 @@ class MessageReader::State {
     if (stacks_.size() == kMostOpenStacks) stacks_.clear();
     const auto [place, is_new] = stacks_.try_emplace(line.rank);
     const Stack& old = place->second;
-    place->second = {
-        .header = quote_line(line),
-        .last_line = line.number,
-        .is_forward = signs.has_forward_stack,
-        .is_ignored = ignored_line_ > 0 && line.number - ignored_line_ <= 2,
-        .is_mixed = !is_new && !old.is_forward && !old.follows_error,
-        .follows_error = line.text.find("Traceback") == kNone};
+    place->second = {.header = quote_line(line),
+                     .last_line = line.number,
+                     .is_forward = signs.has_forward_stack,
+                     .is_ignored = ignored_line_ > 0 && line.number - ignored_line_ <= 2,
+                     .is_mixed = !is_new && !old.is_forward && !old.follows_error,
+                     .follows_error = line.text.find("Traceback") == kNone};
   }
 
   Stack* stack_of(const LogLine& line) {
@@ -370,9 +369,11 @@ bool has_known_message(std::string_view head) {
     if (signs.has_stack) return true;
     for (const SignatureMatch& match : signs.signatures) {
       const std::string_view before = line.substr(0, match.at.begin);
-      const bool is_quoted = contains_any(before, {"(\"", "('", "(f\"", "(f'", "# ", "= \"", "= '"}) ||
-                             (before.starts_with("  ") && contains_any(before, {"\"", "'"}));
-      const bool is_telling = !is_notice(match.meaning) || match.meaning == Meaning::kTemporaryFolder;
+      const bool is_quoted =
+          contains_any(before, {"(\"", "('", "(f\"", "(f'", "# ", "= \"", "= '"}) ||
+          (before.starts_with("  ") && contains_any(before, {"\"", "'"}));
+      const bool is_telling =
+          !is_notice(match.meaning) || match.meaning == Meaning::kTemporaryFolder;
       if (match.scope != Scope::kRaised && is_telling && !is_quoted) return true;
     }
   }

@@ -23,10 +23,10 @@ struct SignatureMatch {
 
 // What one pass over a line finds.
 struct Signs {
-  std::vector<SignatureMatch> signatures{};  // The most telling comes first.
-  bool has_stack = false;                    // Frames follow, or are on this line.
-  bool has_forward_stack = false;            // Those of anomaly detection.
-  bool is_ignored_exception = false;         // Python reports the next one, and carries on.
+  std::vector<SignatureMatch> signatures{};      // The most telling comes first.
+  bool has_stack = false;                        // Frames follow, or are on this line.
+  bool has_forward_stack = false;                // Those of anomaly detection.
+  bool is_ignored_exception = false;             // Python reports the next one, and carries on.
   std::optional<std::int64_t> failed_process{};  // The one that the next traceback is from.
 };
 

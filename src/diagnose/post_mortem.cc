@@ -1,0 +1,447 @@
+#include "diagnose/post_mortem.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <iterator>
+#include <utility>
+
+#include "diagnose/joins.h"
+#include "evidence/meaning.h"
+#include "finding/names.h"
+#include "finding/order.h"
+#include "rules/wording.h"
+
+namespace whynan::diagnose {
+namespace {
+
+using rules::CurveShape;
+using rules::CurveVerdict;
+using Findings = std::vector<Finding>;
+
+constexpr std::string_view kRateTooHigh = "divergence/rate-too-high";
+
+// A file that cannot be read stops a run before any setting or value can matter.
+int rank_of_kind(const Finding& finding) {
+  constexpr std::array<std::string_view, 6> kOrder{"file",  "limit",  "label",
+                                                   "input", "config", "norm"};
+  return static_cast<int>(std::ranges::find(kOrder, kind_of(finding.rule)) - kOrder.begin());
+}
+
+bool is_warning(const Finding& finding) { return finding.role == Role::kWarning; }
+
+// Moves those that fit out of `findings`.
+template <class Predicate>
+Findings take(Findings& findings, Predicate fits) {
+  Findings taken, left;
+  for (Finding& finding : findings) (fits(finding) ? taken : left).push_back(std::move(finding));
+  findings = std::move(left);
+  return taken;
+}
+
+void append(Findings& to, Findings more) { std::ranges::move(more, std::back_inserter(to)); }
+
+void erase_notes(Finding& finding, Names labels) {
+  std::erase_if(finding.notes, [&](const Note& note) { return is_one_of(note.label, labels); });
+}
+
+// The next command stays last.
+void add_note(Finding& finding, Note note) {
+  finding.notes.insert(std::ranges::find(finding.notes, "next", &Note::label), std::move(note));
+}
+
+// Its cause has the advice.
+void make_symptom(Finding& finding) {
+  finding.role = Role::kSymptom;
+  finding.fixes.clear();
+  erase_notes(finding, {"suspects", "next", rules::kResumeLabel});
+}
+
+// Makes one of a finding's many places its main one.
+void lead_with(Finding& finding, std::vector<Place>::iterator place) {
+  const std::string& note = finding.where.front().note;
+  if (place == finding.where.begin()) return;
+  if (!note.empty() && finding.message.ends_with(note) && !place->note.empty()) {
+    finding.message.replace(finding.message.size() - note.size(), note.size(), place->note);
+    std::erase_if(finding.facts, [](const auto& fact) { return fact.first != "count"; });
+  }
+  std::iter_swap(finding.where.begin(), place);
+}
+
+bool can_give_nan(const Finding& finding) {
+  if (is_one_of(finding.rule,
+                {"label/duplicate-id", "label/unknown-image", "label/missing-mask"})) {
+    return false;
+  }
+  return is_one_of(kind_of(finding.rule),
+                   {"input", "label", "norm", "weights", "overflow", "underflow", "divergence"}) ||
+         is_one_of(finding.rule,
+                   {"config/unusable-value", "config/invalid-schedule", "config/class-count"});
+}
+
+bool can_give_explosion(const Finding& finding) {
+  return contains_any(finding.rule, {"input/absurd", "input/sentinel", "label/wrong-units",
+                                     "norm/frozen-from-scratch", "config/unusable-value"});
+}
+
+class PostMortem {
+ public:
+  PostMortem(const Remains& remains, ReportData& report)
+      : remains_(remains),
+        report_(report),
+        files_(std::move(report.findings)),
+        review_(rules::review_checkpoints(remains.checkpoints)),
+        saved_(std::move(review_.findings)) {
+    sort_keeping_ties(files_, [](const Finding& finding) {
+      return std::tuple(finding.role, finding.confidence, rank_of_kind(finding));
+    });
+  }
+
+  void write() && {
+    overrule_from_scratch();
+    std::vector<rules::LoggedRun> runs;
+    runs.reserve(remains_.logs.size());
+    for (const RunLog* log : remains_.logs) runs.push_back({log, rules::halts_of(*log)});
+    std::vector<CurveVerdict> verdicts = rules::judge_curves(runs);
+
+    for (CurveVerdict& verdict : verdicts) {
+      judged_.push_back(verdict.log);
+      if (is_warning(verdict.finding)) {
+        warnings_.push_back(std::move(verdict.finding));
+      } else {
+        tell_numeric_failure(verdict);
+      }
+    }
+    for (const RunLog* log : remains_.logs) tell_error(*log);
+    tell_silent_failure();
+    for (const RunLog* log : remains_.logs) tell_notices(*log);
+    assemble();
+  }
+
+ private:
+  // The only config that sets up training, or the only one in the log's folder.
+  rules::RunConfig config_of(const RunLog& log) const {
+    std::vector<rules::RunConfig> configs = remains_.configs;
+    std::erase_if(configs, [](const rules::RunConfig& one) {
+      return !one.setup->rate && !one.setup->batch_size && !one.setup->is_mask_rcnn;
+    });
+    if (configs.size() > 1) {
+      std::erase_if(configs, [&](const rules::RunConfig& one) {
+        return std::filesystem::path(one.settings->file()).parent_path() !=
+               std::filesystem::path(log.file).parent_path();
+      });
+    }
+    return configs.size() == 1 ? configs.front() : rules::RunConfig{};
+  }
+
+  bool is_of_validation(const Finding& finding) const {
+    return std::ranges::all_of(finding.where, [&](const Place& place) {
+      const auto file = std::ranges::find(remains_.data, place.file, &DataExtent::file);
+      return file != remains_.data.end() && file->is_for_validation;
+    });
+  }
+
+  void overrule_from_scratch() {
+    for (const RunLog* log : remains_.logs) {
+      const LoggedMessage* restore = rules::restore_in(*log);
+      const rules::RunConfig config = config_of(*log);
+      const auto is_overruled = [&](const Finding& finding) {
+        return finding.rule == "norm/frozen-from-scratch" &&
+               (!config || finding.where.front().file == config.settings->file());
+      };
+      if (!restore || std::erase_if(files_, is_overruled) == 0) continue;
+      report_.remarks.push_back(
+          {"note", fmt::format("the config freezes batch norm and names no weights, but {}:{} "
+                               "shows that weights were loaded",
+                               log->file, restore->source.line)});
+    }
+  }
+
+  // The logs that hold nothing but consequences, with `log` before them.
+  std::vector<const RunLog*> with_bystanders(const RunLog* log) const {
+    std::vector<const RunLog*> logs;
+    if (log) logs.push_back(log);
+    for (const RunLog* other : remains_.logs) {
+      const LoggedMessage* error = other->messages.primary_error();
+      if (other != log && error && is_secondary(error->meaning)) logs.push_back(other);
+    }
+    return logs;
+  }
+
+  void fold_errors(const RunLog& log, Finding& finding) const {
+    const LoggedMessage* error = log.messages.primary_error();
+    const LoggedMessage none{};
+    // After a curve's failure, even the primary error may be a mere consequence.
+    const bool is_quoted = error && !is_secondary(error->meaning);
+    if (auto note = rules::consequences_of(is_quoted ? *error : none, with_bystanders(&log))) {
+      add_note(finding, std::move(*note));
+    }
+  }
+
+  void tell_numeric_failure(CurveVerdict& verdict) {
+    const RunLog& log = *verdict.log;
+    const rules::RunConfig config = config_of(log);
+    Finding& finding = verdict.finding;
+    const bool explodes = verdict.shape == CurveShape::kExplosion;
+    const bool is_flaky = kind_of(finding.rule) == "flaky";
+    failed_.push_back(&log);
+    if (explodes) {
+      suggest_rate(config, verdict);
+      take(files_, [](const Finding& other) { return other.rule == kRateTooHigh; });
+    }
+    const auto resume = resume_advice(verdict, review_);
+    Findings effects = take_spoilt_checkpoints(verdict);
+
+    Findings causes;
+    bool is_explained = false;
+    if (!is_flaky) {
+      is_explained = take_causes_in_batch(verdict, config, causes);
+      const bool is_batch_clean = !is_explained && has_note(finding, "records");
+      Findings others = take_causes_in_files(verdict);
+      is_explained = is_explained || std::ranges::any_of(others, [&](const Finding& cause) {
+                       if (explodes) return can_give_explosion(cause);
+                       return !is_batch_clean || !cause.where.front().record;
+                     });
+      append(causes, std::move(others));
+    }
+    const LoggedMessage* stop = log.messages.numeric_stop();
+    auto origin =
+        stop && !explodes && !is_flaky ? rules::finding_for_named_origin(log, *stop) : std::nullopt;
+    if (origin) {
+      fold_errors(log, *origin);
+      causes.push_back(std::move(*origin));
+    } else {
+      if (stop) rules::explain_halt(log, *stop, finding);
+      fold_errors(log, finding);
+    }
+    if (is_explained || origin) make_symptom(finding);
+    if (!origin || verdict.shape != CurveShape::kUnseen) causes.push_back(std::move(finding));
+    if (resume) {
+      for (Findings* list : {&causes, &saved_}) {
+        for (Finding& other : *list) erase_notes(other, {rules::kResumeLabel});
+      }
+      std::erase_if(review_.remarks,
+                    [](const Note& it) { return it.label == rules::kResumeLabel; });
+      add_note(causes.front(), {rules::kResumeLabel, *resume});
+    }
+    append(story_, std::move(causes));
+    append(story_, std::move(effects));
+  }
+
+  static bool has_note(const Finding& finding, std::string_view label) {
+    return std::ranges::count(finding.notes, label, &Note::label) > 0;
+  }
+
+  // Those that merely hold what the failure left.
+  Findings take_spoilt_checkpoints(const CurveVerdict& verdict) {
+    const bool explodes = verdict.shape == CurveShape::kExplosion;
+    const bool is_late = review_.first_bad && is_saved_after(verdict, *review_.first_bad);
+    Findings spoilt = take(saved_, [&](const Finding& finding) {
+      if (is_warning(finding)) return false;
+      // Checkpoints may show a growth that a sparse log hides.
+      if (kind_of(finding.rule) == "divergence") return explodes;
+      return is_late &&
+             (kind_of(finding.rule) == "weights" || finding.rule == "norm/non-finite-statistics");
+    });
+    for (Finding& finding : spoilt) make_symptom(finding);
+    return spoilt;
+  }
+
+  // Whether a defect lies in the records that the run was reading.
+  bool take_causes_in_batch(CurveVerdict& verdict, const rules::RunConfig& config,
+                            Findings& causes) {
+    const auto records = failing_records(verdict, config, remains_.data);
+    if (!records) return false;
+    for (const auto* spans : {&records->spans, &records->previous}) {
+      const auto is_inside = [&](const Place& place) {
+        return std::ranges::any_of(*spans, [&](const RecordSpan& it) { return it.holds(place); });
+      };
+      // A defect that the framework tolerates is promoted only if there is no worse one.
+      for (const Role role : {Role::kCause, Role::kWarning}) {
+        causes = take(files_, [&](const Finding& finding) {
+          return finding.role == role && can_give_nan(finding) &&
+                 std::ranges::any_of(finding.where, is_inside);
+        });
+        if (!causes.empty()) break;
+      }
+      for (Finding& cause : causes) {
+        lead_with(cause, std::ranges::find_if(cause.where, is_inside));
+        if (is_warning(cause)) cause.confidence = Confidence::kPossible;
+        cause.role = Role::kCause;
+        cause.where.front().step = verdict.finding.where.front().step;
+        add_note(cause, {"records",
+                         records->reasoning +
+                             (spans == &records->previous ? "; this is in the batch before" : "")});
+      }
+      if (!causes.empty()) return true;
+    }
+    add_note(verdict.finding, {"records", records->reasoning});
+    if (const RecordSpan& span = records->spans.front(); !span.file.empty()) {
+      verdict.finding.where.push_back(
+          {.file = span.file, .record = span.first, .note = "the first record to suspect"});
+    }
+    return false;
+  }
+
+  Findings take_causes_in_files(const CurveVerdict& verdict) {
+    const bool is_of_evaluation = verdict.shape == CurveShape::kEvaluationOnly;
+    const auto explains = [&](const Finding& finding) {
+      return !is_warning(finding) && can_give_nan(finding) &&
+             (is_of_evaluation || !is_of_validation(finding));
+    };
+    Findings causes = take(files_, explains);
+    append(causes, take(saved_, explains));
+    if (causes.empty() && verdict.shape == CurveShape::kUnseen) {
+      causes = take(files_, [](const Finding& finding) { return finding.rule == kRateTooHigh; });
+      for (Finding& cause : causes) {
+        cause.role = Role::kCause;
+        cause.confidence = Confidence::kPossible;
+      }
+    }
+    return causes;
+  }
+
+  void tell_error(const RunLog& log) {
+    const LoggedMessage* error = log.messages.primary_error();
+    if (!error || is_secondary(error->meaning) || error->meaning == Meaning::kInterrupted) return;
+    if (is_numeric(error->meaning)) return failed_.push_back(&log);
+    const bool is_numeric_failure = std::ranges::count(failed_, &log) > 0;
+    failed_.push_back(&log);
+    Finding finding = rules::finding_for_error(log, *error, config_of(log));
+    const auto same = std::ranges::find_if(story_, [&](const Finding& other) {
+      return other.rule == finding.rule && other.message == finding.message;
+    });
+    if (same != story_.end() && !is_numeric_failure) {
+      finding.where.front().note = "the same error";
+      return same->where.push_back(std::move(finding.where.front()));
+    }
+    if (!is_numeric_failure) fold_errors(log, finding);
+
+    Findings causes = take_causes_of(*error, finding);
+    // NaN reaches indices and assertions too, once it is in the model.
+    if (!causes.empty() || (is_numeric_failure && finding.role == Role::kCause)) {
+      make_symptom(finding);
+    }
+    if (causes.empty() && kind_of(finding.rule) == "error") {
+      if (is_numeric_failure) finding.fixes.clear();
+      return crashes_.push_back(std::move(finding));
+    }
+    append(story_, std::move(causes));
+    story_.push_back(std::move(finding));
+  }
+
+  // A log that shows the matching failure promotes a warning.
+  Findings take_causes_of(const LoggedMessage& error, const Finding& symptom) {
+    const std::vector<std::string_view> ids = rules::rules_behind(error.meaning);
+    const auto fits = [&](const Finding& one) { return std::ranges::count(ids, one.rule) > 0; };
+    const auto is_cause = [&](const Finding& one) { return fits(one) && !is_warning(one); };
+    Findings causes = take(files_, is_cause);
+    if (error.meaning == Meaning::kCorruptFile || error.meaning == Meaning::kTruncatedFile) {
+      Findings damaged = take(saved_, is_cause);
+      append(damaged, std::move(causes));
+      causes = std::move(damaged);
+    }
+    if (causes.empty()) causes = take(files_, fits);
+    const auto count =
+        std::ranges::find(symptom.facts, "instances", &std::pair<std::string, Fact>::first);
+    for (Finding& cause : causes) {
+      if (is_warning(cause)) cause.confidence = Confidence::kLikely;
+      cause.role = Role::kCause;
+      if (count != symptom.facts.end())
+        lead_with_count(cause, std::get<std::int64_t>(count->second));
+      const Place& logged = symptom.where.front();
+      add_note(cause, {"log", fmt::format("{}:{} shows the run failing in this way", logged.file,
+                                          logged.line.value_or(0))});
+    }
+    return causes;
+  }
+
+  // Of several crowded images, the one that the error counts.
+  static void lead_with_count(Finding& finding, std::int64_t count) {
+    const std::string start = fmt::format("an image has {} instances", count);
+    const auto place = std::ranges::find_if(
+        finding.where, [&](const Place& one) { return one.note.starts_with(start); });
+    if (place == finding.where.end()) return;
+    lead_with(finding, place);
+    if (std::ranges::count_if(finding.where,
+                              [](const Place& one) { return one.sample.has_value(); }) > 1) {
+      finding.fixes = {{"Raise `max_num_instances` to the largest count, as `--fix` does."}};
+    }
+  }
+
+  void tell_silent_failure() {
+    const std::vector<const RunLog*> logs = with_bystanders(nullptr);
+    const bool was_interrupted = std::ranges::any_of(remains_.logs, [](const RunLog* log) {
+      const LoggedMessage* error = log->messages.primary_error();
+      return error && error->meaning == Meaning::kInterrupted;
+    });
+    if (!logs.empty() && failed_.empty() && !was_interrupted) {
+      crashes_.push_back(rules::silent_failure(logs));
+    }
+  }
+
+  void tell_notices(const RunLog& log) {
+    const auto add = [&](std::optional<Finding> finding) {
+      if (finding) (is_warning(*finding) ? warnings_ : story_).push_back(std::move(*finding));
+    };
+    add(rules::failed_device_check(log));
+    add(rules::temporary_model_folder(log));
+    if (std::ranges::count(failed_, &log) > 0) add(rules::unasked_resume(log));
+    if (judged_.empty()) add(rules::outlived_non_finite(log));
+
+    const LoggedMessage* outlived = nullptr;
+    std::vector<Meaning> told;
+    for (const LoggedMessage& error : log.messages.errors) {
+      if (!error.is_survived || is_numeric(error.meaning) || is_secondary(error.meaning) ||
+          std::ranges::count(told, error.meaning) > 0) {
+        continue;
+      }
+      told.push_back(error.meaning);
+      Finding finding = rules::finding_for_error(log, error, config_of(log));
+      if (kind_of(finding.rule) != "error") {
+        add(std::move(finding));
+      } else if (!outlived && !error.text.empty()) {
+        outlived = &error;
+      }
+    }
+    if (outlived) {
+      report_.remarks.push_back(
+          {"note", fmt::format("training went on after {}:{}: {}", log.file, outlived->source.line,
+                               rules::headline(outlived->text))});
+    }
+  }
+
+  void assemble() {
+    Findings rest = std::move(saved_);
+    // Checkpoints keep their own order, after the data and the configs.
+    rest.insert(rest.begin(), std::make_move_iterator(files_.begin()),
+                std::make_move_iterator(files_.end()));
+    append(rest, std::move(crashes_));
+    append(warnings_, take(rest, is_warning));
+    report_.findings = std::move(story_);
+    append(report_.findings, std::move(rest));
+    append(report_.findings, std::move(warnings_));
+    std::ranges::move(review_.remarks, std::back_inserter(report_.remarks));
+  }
+
+  const Remains& remains_;
+  ReportData& report_;
+  Findings files_;  // Those about data and configs that no failure has claimed.
+  rules::CheckpointReview review_;
+  Findings saved_;  // Likewise, about checkpoints.
+
+  Findings story_;    // Each failure: its causes, then its symptoms.
+  Findings crashes_;  // Errors that nothing explains.
+  Findings warnings_;
+  std::vector<const RunLog*> judged_, failed_;
+};
+
+}  // namespace
+
+void post_mortem(const Remains& remains, ReportData& report) {
+  PostMortem(remains, report).write();
+}
+
+}  // namespace whynan::diagnose
