@@ -195,20 +195,18 @@ class PostMortem {
     Findings effects = take_spoilt_checkpoints(verdict);
 
     Findings causes;
-    bool is_explained = false;
-    if (!is_flaky) {
-      is_explained = take_causes_in_batch(verdict, config, causes);
-      const bool is_batch_clean = !is_explained && has_note(finding, "records");
-      Findings others = take_causes_in_files(verdict);
-      is_explained = is_explained || std::ranges::any_of(others, [&](const Finding& cause) {
-                       if (explodes) return can_give_explosion(cause);
-                       return !is_batch_clean || !cause.where.front().record;
-                     });
-      append(causes, std::move(others));
+    if (!is_flaky && !take_causes_in_batch(verdict, config, causes)) {
+      causes = take_causes_in_files(verdict, has_note(finding, "records"));
     }
+    const bool is_explained = !causes.empty();
     const LoggedMessage* stop = log.messages.numeric_stop();
     auto origin =
         stop && !explodes && !is_flaky ? rules::finding_for_named_origin(log, *stop) : std::nullopt;
+    // Once the loss is NaN, the running statistics only follow it.
+    if (origin && kind_of(origin->rule) == "norm" && verdict.first_bad &&
+        verdict.shape != CurveShape::kEvaluationOnly) {
+      origin.reset();
+    }
     if (origin) {
       fold_errors(log, *origin);
       causes.push_back(std::move(*origin));
@@ -285,11 +283,13 @@ class PostMortem {
     return false;
   }
 
-  Findings take_causes_in_files(const CurveVerdict& verdict) {
+  // Where the failing batch is known and clean, a bad record elsewhere is not what ended the run.
+  Findings take_causes_in_files(const CurveVerdict& verdict, bool is_batch_clean) {
     const bool is_of_evaluation = verdict.shape == CurveShape::kEvaluationOnly;
     const auto explains = [&](const Finding& finding) {
-      return !is_warning(finding) && can_give_nan(finding) &&
-             (is_of_evaluation || !is_of_validation(finding));
+      if (is_warning(finding) || (is_batch_clean && finding.where.front().record)) return false;
+      if (verdict.shape == CurveShape::kExplosion && !can_give_explosion(finding)) return false;
+      return can_give_nan(finding) && (is_of_evaluation || !is_of_validation(finding));
     };
     Findings causes = take(files_, explains);
     append(causes, take(saved_, explains));
@@ -308,16 +308,16 @@ class PostMortem {
     if (!error || is_secondary(error->meaning) || error->meaning == Meaning::kInterrupted) return;
     if (is_numeric(error->meaning)) return failed_.push_back(&log);
     const bool is_numeric_failure = std::ranges::count(failed_, &log) > 0;
-    failed_.push_back(&log);
     Finding finding = rules::finding_for_error(log, *error, config_of(log));
-    const auto same = std::ranges::find_if(story_, [&](const Finding& other) {
-      return other.rule == finding.rule && other.message == finding.message;
-    });
-    if (same != story_.end() && !is_numeric_failure) {
-      finding.where.front().note = "the same error";
-      return same->where.push_back(std::move(finding.where.front()));
+    if (is_warning(finding)) {
+      if (!is_numeric_failure) warnings_.push_back(std::move(finding));
+      return;
     }
-    if (!is_numeric_failure) fold_errors(log, finding);
+    failed_.push_back(&log);
+    if (!is_numeric_failure) {
+      if (join_same_error(finding)) return;
+      fold_errors(log, finding);
+    }
 
     Findings causes = take_causes_of(*error, finding);
     // NaN reaches indices and assertions too, once it is in the model.
@@ -330,6 +330,22 @@ class PostMortem {
     }
     append(story_, std::move(causes));
     story_.push_back(std::move(finding));
+  }
+
+  // Whether another log, such as another rank's, has told of this error already.
+  bool join_same_error(const Finding& finding) {
+    constexpr std::size_t kMostPlaces = 20;
+    for (Findings* list : {&story_, &crashes_}) {
+      for (Finding& other : *list) {
+        if (other.rule != finding.rule || other.message != finding.message) continue;
+        if (other.where.size() < kMostPlaces) {
+          other.where.push_back(finding.where.front());
+          other.where.back().note = "the same error";
+        }
+        return true;
+      }
+    }
+    return false;
   }
 
   // A log that shows the matching failure promotes a warning.
@@ -375,7 +391,7 @@ class PostMortem {
     const std::vector<const RunLog*> logs = with_bystanders(nullptr);
     const bool was_interrupted = std::ranges::any_of(remains_.logs, [](const RunLog* log) {
       const LoggedMessage* error = log->messages.primary_error();
-      return error && error->meaning == Meaning::kInterrupted;
+      return error && is_from_outside(error->meaning);
     });
     if (!logs.empty() && failed_.empty() && !was_interrupted) {
       crashes_.push_back(rules::silent_failure(logs));
@@ -414,10 +430,9 @@ class PostMortem {
   }
 
   void assemble() {
-    Findings rest = std::move(saved_);
     // Checkpoints keep their own order, after the data and the configs.
-    rest.insert(rest.begin(), std::make_move_iterator(files_.begin()),
-                std::make_move_iterator(files_.end()));
+    Findings rest = std::move(files_);
+    append(rest, std::move(saved_));
     append(rest, std::move(crashes_));
     append(warnings_, take(rest, is_warning));
     report_.findings = std::move(story_);

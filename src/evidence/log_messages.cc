@@ -16,15 +16,19 @@ bool is_secondary(Meaning meaning) {
   return meaning >= Meaning::kPeerLost && meaning <= Meaning::kLauncherReport;
 }
 
+bool is_from_outside(Meaning meaning) {
+  return meaning == Meaning::kInterrupted || meaning == Meaning::kTimeLimit;
+}
+
 bool is_notice(Meaning meaning) { return meaning >= Meaning::kNanNotice; }
 
 const LoggedMessage* LogMessages::primary_error() const {
   const auto weight = [](const LoggedMessage& error) {
     if (error.is_survived) return 0;
     if (error.meaning == Meaning::kLauncherReport) return 1;
-    if (error.meaning == Meaning::kPeerLost) return 2;
-    // Launchers interrupt and kill the processes that outlive a failure.
-    if (error.meaning == Meaning::kInterrupted) return 3;
+    // Each of these brings the others about, so the first one counts.
+    if (error.meaning == Meaning::kPeerLost || is_from_outside(error.meaning)) return 2;
+    // Launchers kill the processes that outlive a failure.
     if (error.meaning == Meaning::kKilled) return 4;
     if (error.meaning == Meaning::kDeviceAssert) return 6;
     return is_vague(error.meaning) ? 5 : 7;

@@ -64,6 +64,7 @@ enum class Meaning : std::uint8_t {
 bool is_vague(Meaning meaning);
 bool is_numeric(Meaning meaning);
 bool is_secondary(Meaning meaning);
+bool is_from_outside(Meaning meaning);  // The user or the scheduler stopped the run.
 bool is_notice(Meaning meaning);
 
 }  // namespace whynan

@@ -28,8 +28,8 @@ checkpoint with `whynan check`.
 )"},
       {"error/out-of-memory", "the run ended because memory ran out", R"(
 The log shows that the accelerator, the host or the loader's shared memory was
-exhausted. This is no numeric failure, so the verdict is `incomplete`. The errors
-of the other processes, such as timeouts, only follow from it.
+exhausted. This is no numeric failure. The errors of the other processes, such
+as timeouts, only follow from it.
 
 To confirm it, watch the memory during a run. If it grows from step to step,
 something keeps tensors alive, such as a list of losses with their graphs. If it
@@ -39,10 +39,10 @@ Lower the batch size and accumulate gradients. For the host, use fewer loader
 workers; in a container, raise --shm-size.
 )"},
       {"error/run-crashed", "a log ends with an error that has no known numeric cause", R"(
-The log ends with an exception, a signal or a scheduler's cancellation, and
-shows no NaN, infinity or bad label that explains it. The verdict is
-`incomplete`. Of several errors, the finding gives the earliest that does not
-merely follow from another process's end, and folds the rest under it.
+The log ends with an exception or a signal, and shows no NaN, infinity or bad
+label that explains it. Of several errors, the finding gives the earliest that
+does not merely follow from another process's end, and folds the rest under it.
+A job that the scheduler ended at its time limit gets only a warning.
 
 To confirm it, read the log from the line that the report quotes.
 

@@ -10,6 +10,8 @@ namespace {
 
 // Other ranks and a closing summary may still print this many steps after a fatal error.
 constexpr std::int64_t kStragglers = 3;
+// Under `python -m`, this much of a redirected standard output may come after the traceback.
+constexpr std::size_t kBufferedBytes = 16'384;
 constexpr std::size_t kMostOfOneMeaning = 16;
 constexpr std::size_t kMostSaves = 512;
 constexpr std::size_t kMostRanks = 4096;
@@ -46,15 +48,18 @@ void absorb(LoggedMessage& known, LoggedMessage next) {
   known.is_raised = known.is_raised || next.is_raised;
 }
 
+// Loggers' threads often die of a closed socket when a run ends.
+bool is_telling(Meaning meaning) { return !is_vague(meaning) && !is_secondary(meaning); }
+
 // A kernel prints these by itself, with no rank.
 bool is_assertion(const LoggedMessage& error) {
   return !error.is_raised && error.source.text.find("ssert") != std::string::npos &&
-         !is_vague(error.meaning) && !is_secondary(error.meaning);
+         is_telling(error.meaning);
 }
 
 }  // namespace
 
-LoggedMessage& MessageList::add(LoggedMessage message) {
+void MessageList::add(LoggedMessage message, Reach reach) {
   add_rank(message, message.rank);
   if (is_notice(message.meaning)) return add_notice(std::move(message));
   const std::int64_t line = message.source.line;
@@ -68,15 +73,17 @@ LoggedMessage& MessageList::add(LoggedMessage message) {
     absorb(entry.message, std::move(message));
     entry.progress = progress_;
     entry.line = line;
+    entry.bytes = bytes_;
+    if (reach != Reach::kThread && entry.reach != Reach::kProcess) entry.reach = reach;
     latest_ = index;
-    return entry.message;
+    return;
   }
   if (alike == kMostOfOneMeaning) errors_.erase(errors_.begin() + std::ptrdiff_t(middle));
   latest_ = errors_.size();
-  return errors_.emplace_back(Entry{std::move(message), progress_, line}).message;
+  errors_.push_back({std::move(message), progress_, line, bytes_, reach});
 }
 
-LoggedMessage& MessageList::add_notice(LoggedMessage notice) {
+void MessageList::add_notice(LoggedMessage notice) {
   if (notice.meaning == Meaning::kFinished) finish_line_ = notice.source.line;
   if (notice.meaning == Meaning::kSaved) {
     if (notices_.size() >= kMostSaves) {
@@ -86,14 +93,13 @@ LoggedMessage& MessageList::add_notice(LoggedMessage notice) {
         return one.meaning == Meaning::kSaved && ++seen < kMostSaves / 2 && seen % 2 == 0;
       });
     }
-    return notices_.emplace_back(std::move(notice));
+    return notices_.push_back(std::move(notice));
   }
   const auto known = std::ranges::find(notices_, notice.meaning, &LoggedMessage::meaning);
-  if (known == notices_.end()) return notices_.emplace_back(std::move(notice));
+  if (known == notices_.end()) return notices_.push_back(std::move(notice));
   // Weights that are loaded later are for evaluation, or for another attempt.
-  if (notice.meaning == Meaning::kWeightsLoaded && notice.step != known->step) return *known;
+  if (notice.meaning == Meaning::kWeightsLoaded && notice.step != known->step) return;
   absorb(*known, std::move(notice));
-  return *known;
 }
 
 LoggedMessage* MessageList::latest_error() {
@@ -104,9 +110,12 @@ LoggedMessage* MessageList::latest_error() {
 void MessageList::mark_survivors() {
   bool was_restarted = false;
   bool has_lost_a_peer = false;
-  for (auto& [error, progress, line] : errors_) {
-    error.is_survived =
-        progress_ - progress > kStragglers || (line < finish_line_ && !is_numeric(error.meaning));
+  for (auto& [error, progress, line, bytes, reach] : errors_) {
+    const bool is_last_output = reach == Reach::kProcess && bytes_ - bytes <= kBufferedBytes;
+    if (is_last_output && progress < progress_) error.step.reset();
+    error.is_survived = (progress_ - progress > kStragglers && !is_last_output) ||
+                        (line < finish_line_ && !is_numeric(error.meaning)) ||
+                        (reach == Reach::kThread && !is_telling(error.meaning));
     if (is_secondary(error.meaning)) (error.is_survived ? was_restarted : has_lost_a_peer) = true;
   }
   const auto is_fatal = [](const Entry& entry) {

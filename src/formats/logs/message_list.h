@@ -11,9 +11,12 @@ namespace whynan::formats {
 // which errors the run outlived.
 class MessageList {
  public:
-  // Returns the entry that now stands for it, which lasts until the next call.
-  LoggedMessage& add(LoggedMessage message);
+  // What an error has ended, as far as its traceback tells.
+  enum class Reach { kUnknown, kThread, kProcess };
+
+  void add(LoggedMessage message, Reach reach = Reach::kUnknown);
   void note_progress() { ++progress_; }
+  void note_bytes(std::size_t count) { bytes_ += count; }
 
   bool has_errors() const { return !errors_.empty(); }
   // The one that was last added or repeated, if no step has been logged since.
@@ -26,9 +29,11 @@ class MessageList {
     LoggedMessage message;
     std::int64_t progress = 0;  // At its last repeat.
     std::int64_t line = 0;      // Likewise.
+    std::size_t bytes = 0;      // Likewise.
+    Reach reach = Reach::kUnknown;
   };
 
-  LoggedMessage& add_notice(LoggedMessage notice);
+  void add_notice(LoggedMessage notice);
   void mark_survivors();
   void give_ranks_to_assertions();
 
@@ -36,6 +41,7 @@ class MessageList {
   std::vector<LoggedMessage> notices_;
   std::size_t latest_ = 0;
   std::int64_t progress_ = 0;
+  std::size_t bytes_ = 0;
   std::int64_t finish_line_ = 0;
 };
 

@@ -19,6 +19,8 @@
 namespace whynan::formats {
 namespace {
 
+using Reach = MessageList::Reach;
+
 constexpr std::size_t kNone = std::string_view::npos;
 constexpr std::size_t kLongestText = 400;
 constexpr std::size_t kMostOpenStacks = 4096;
@@ -116,6 +118,7 @@ struct Stack {
   bool is_ignored = false;
   bool is_mixed = false;       // With that of another process, so its frames may not be its own.
   bool follows_error = false;  // As TensorFlow's "defined at" does.
+  Reach reach = Reach::kUnknown;
 
   std::size_t frame_column = 0;
   CodeOwner owner = CodeOwner::kFramework;
@@ -134,6 +137,7 @@ class MessageReader::State {
       step_line_ = line.number;
       list_.note_progress();
     }
+    list_.note_bytes(line.text.size() + 1);
     device_.add(line);
     const Signs signs = signs_in(line.text);
     const bool may_be_folded = signs.has_stack || !signs.signatures.empty() || !stacks_.empty();
@@ -147,6 +151,7 @@ class MessageReader::State {
   LogMessages finish() {
     for (const auto& [rank, stack] : stacks_) {
       const bool is_cut_short = !stack.is_ignored && !stack.is_forward && !stack.follows_error &&
+                                stack.reach != Reach::kThread &&
                                 stack.last_line > stack.header.line && stack.last_line > step_line_;
       if (!is_cut_short || list_.latest_error()) continue;
       LoggedMessage error{.source = stack.header, .rank = rank, .step = step_, .is_raised = true};
@@ -161,6 +166,7 @@ class MessageReader::State {
  private:
   void read(const LogLine& line, const Signs& signs) {
     if (signs.is_ignored_exception) ignored_line_ = line.number;
+    if (signs.is_thread_exception) thread_line_ = line.number;
     if (signs.failed_process) spawned_rank_ = signs.failed_process;
     if (signs.has_stack) open_stack(line, signs);
     Stack* stack = stacks_.empty() ? nullptr : stack_of(line);
@@ -193,12 +199,14 @@ class MessageReader::State {
                      .is_ignored = ignored_line_ > 0 && line.number - ignored_line_ <= 2,
                      .is_mixed = !is_new && !old.is_forward && !old.follows_error,
                      .follows_error = line.text.find("Traceback") == kNone};
+    if (thread_line_ > 0 && line.number - thread_line_ <= 2) place->second.reach = Reach::kThread;
   }
 
   Stack* stack_of(const LogLine& line) {
-    std::erase_if(stacks_, [&](const auto& one) {
-      return line.number % kPatience == 0 && line.number - one.second.last_line > kPatience;
-    });
+    if (line.number % kPatience == 0) {
+      std::erase_if(
+          stacks_, [&](const auto& one) { return line.number - one.second.last_line > kPatience; });
+    }
     const auto found = stacks_.find(line.rank);
     return found == stacks_.end() ? nullptr : &found->second;
   }
@@ -208,6 +216,11 @@ class MessageReader::State {
     const bool awaited_code = std::exchange(stack.awaits_code, false);
     if (auto frame = frame_in(line.text)) {
       stack.frame_column = frame->column;
+      // No handler stands above this frame.
+      if (line.text.ends_with("in _run_module_as_main") && !stack.is_forward &&
+          !stack.follows_error) {
+        stack.reach = Reach::kProcess;
+      }
       const CodeOwner owner = owner_of(frame->source.file);
       if (owner != CodeOwner::kFramework && owner >= stack.owner) {
         stack.owner = owner;
@@ -249,21 +262,22 @@ class MessageReader::State {
       take_frame(*stack, *error);
     }
     const bool is_ignored = stack && stack->is_ignored;
+    const Reach reach = stack ? stack->reach : Reach::kUnknown;
     if (stack && !signs.has_stack) stacks_.erase(line.rank);
     if (is_ignored) return;
     raised_line_ = line.number;
     awaits_text_ = text.ends_with(':') || text.ends_with("root error(s) found.");
-    keep(std::move(*error));
+    keep(std::move(*error), reach);
   }
 
-  void keep(LoggedMessage message) {
+  void keep(LoggedMessage message, Reach reach = Reach::kUnknown) {
     if (!is_notice(message.meaning) && message.meaning != Meaning::kOtherError) {
       // This is the text that the exception above announced.
       if (std::exchange(awaits_text_, false) && raised_line_ != message.source.line) {
         message.is_raised = true;
       }
     }
-    list_.add(std::move(message));
+    list_.add(std::move(message), reach);
   }
 
   static LoggedMessage message_at(const LogLine& line, Meaning meaning, std::size_t begin,
@@ -345,6 +359,7 @@ class MessageReader::State {
   Stack forward_;  // A warning prints it, so it lacks the rank of its exception.
   std::optional<std::int64_t> spawned_rank_;
   std::int64_t ignored_line_ = 0;
+  std::int64_t thread_line_ = 0;
   std::int64_t raised_line_ = 0;
   bool awaits_text_ = false;  // The last exception has its text on a later line.
 };

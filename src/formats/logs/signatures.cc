@@ -25,6 +25,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {kNanLoss, "Loss is inf or nan"},
     {kNanLoss, "Invalid loss, terminating training"},
     {kNanLoss, "NaN or Inf loss encountered"},
+    {kNanLoss, "The loss returned in `training_step` is {*}nan"},
     {kNanSummary, "Nan in summary histogram for: {}"},
     {kNanSummary, "Infinity in summary histogram for: {}"},
     {kNanGradient, "Found Inf or NaN global norm"},
@@ -255,7 +256,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {kFinished, "Loss for final step"},
 });
 
-enum class Marker { kStack, kForwardStack, kIgnored, kProcess };
+enum class Marker { kStack, kForwardStack, kIgnored, kThread, kProcess };
 
 constexpr auto kMarkers = std::to_array<std::pair<Marker, std::string_view>>({
     {Marker::kStack, "(most recent call last)"},
@@ -264,6 +265,7 @@ constexpr auto kMarkers = std::to_array<std::pair<Marker, std::string_view>>({
     {Marker::kIgnored, "Exception ignored "},
     {Marker::kIgnored, "--- Logging error ---"},
     {Marker::kIgnored, "Error in atexit._run_exitfuncs"},
+    {Marker::kThread, "Exception in thread "},
     {Marker::kProcess, "-- Process {#} terminated with the following error"},
 });
 
@@ -290,6 +292,7 @@ Signs signs_in(std::string_view line) {
     signs.has_stack |= marker == Marker::kStack || marker == Marker::kForwardStack;
     signs.has_forward_stack |= marker == Marker::kForwardStack;
     signs.is_ignored_exception |= marker == Marker::kIgnored;
+    signs.is_thread_exception |= marker == Marker::kThread;
     if (marker == Marker::kProcess) signs.failed_process = match.numbers.front();
   }
   return signs;

@@ -27,6 +27,7 @@ struct Signs {
   bool has_stack = false;                        // Frames follow, or are on this line.
   bool has_forward_stack = false;                // Those of anomaly detection.
   bool is_ignored_exception = false;             // Python reports the next one, and carries on.
+  bool is_thread_exception = false;              // The next one ends only its thread.
   std::optional<std::int64_t> failed_process{};  // The one that the next traceback is from.
 };
 

@@ -207,12 +207,12 @@ Finding finding_for_error(const RunLog& log, const LoggedMessage& error, const R
   }
   const auto found = std::ranges::find(kReadings, error.meaning, &Reading::meaning);
   const Reading& reading = found == kReadings.end() ? kReadings.front() : *found;
-  const bool is_cause = !reading.rule.starts_with("error/");
+  const bool is_cause = reading.rule != kCrashed;
   Finding finding{
       .rule = std::string(reading.rule),
-      .role = error.is_survived ? Role::kWarning
-              : is_cause        ? Role::kCause
-                                : Role::kSymptom,
+      .role = error.is_survived || is_from_outside(error.meaning) ? Role::kWarning
+              : is_cause                                          ? Role::kCause
+                                                                  : Role::kSymptom,
       .confidence = error.meaning == kDeviceAssert ? Confidence::kPossible : Confidence::kLikely,
       .message = message_for(error, reading),
       .where = {place_in_log(log, error, error.is_survived ? "the run went on" : "")},
