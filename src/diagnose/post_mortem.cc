@@ -324,7 +324,7 @@ class PostMortem {
     if (!causes.empty() || (is_numeric_failure && finding.role == Role::kCause)) {
       make_symptom(finding);
     }
-    if (causes.empty() && kind_of(finding.rule) == "error") {
+    if (causes.empty() && finding.rule == "error/run-crashed") {
       if (is_numeric_failure) finding.fixes.clear();
       return crashes_.push_back(std::move(finding));
     }
