@@ -12,6 +12,9 @@ from whynan._run.output import RefusedError
 
 Feed = dict[str, Array]
 
+# The inputs that each op passes on. Keras chooses between an id and its form from the end.
+_KEEPS_IDS = {"SelectV2": slice(1, 3), **dict.fromkeys(["Cast", "Identity", "Reshape"], slice(1))}
+
 
 @dataclass(frozen=True)
 class Slot(InputSpec):
@@ -49,10 +52,10 @@ def _table_rows(graph: Graph, spec: InputSpec) -> int | None:
         return None
     ids = {spec.name}
     variable = {other.name for other in graph.inputs}
-    rows = []
+    rows: list[int] = []
     for node in graph.nodes:
         variable.update(node.outputs)
-        if node.op in ("Cast", "Identity", "Reshape") and node.inputs[0] in ids:
+        if ids.intersection(node.inputs[_KEEPS_IDS.get(node.op, slice(0))]):
             ids.update(node.outputs)
         is_lookup = node.op_class == _core.OpClass.LOOKUP and ids.intersection(node.inputs[1:2])
         if is_lookup and node.inputs[0] not in variable:

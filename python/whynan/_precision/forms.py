@@ -1,0 +1,32 @@
+"""Tells TensorFlow's model files from ONNX by their first bytes, before either is imported."""
+
+from __future__ import annotations
+
+import os
+import re
+
+ZIP = b"PK\x03\x04"
+HDF5 = b"\x89HDF\r\n\x1a\n"
+# Field 1 is the schema's version, 1. In ONNX it is the IR version, which is 3 or more.
+SAVED_MODEL = b"\x08\x01\x12"
+TEXT_GRAPH = re.compile(rb"(\s|#[^\n]*\n)*(node|meta_info_def|graph_def) *:? *\{")
+# A GraphDef or MetaGraphDef opens with a message, which opens with a string or another message.
+_BINARY_GRAPH = re.compile(rb"[\x0a\x12][\x80-\xff]{0,4}[\x00-\x7f][\x0a\x12]")
+
+
+def head_of(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(4096)
+    except OSError:
+        return b""
+
+
+def is_tensorflow(path: str) -> bool:
+    """Also true for a folder, and for the prefix of a checkpoint."""
+    if not os.path.isfile(path):
+        return os.path.isdir(path) or os.path.isfile(path + ".meta")
+    head = head_of(path)
+    if head.startswith((ZIP, HDF5, SAVED_MODEL)) or TEXT_GRAPH.match(head):
+        return True
+    return _BINARY_GRAPH.match(head) is not None

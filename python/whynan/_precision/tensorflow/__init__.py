@@ -1,0 +1,1 @@
+"""TensorFlow's model files as a back end of `whynan precision`."""

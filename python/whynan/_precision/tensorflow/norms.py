@@ -1,0 +1,142 @@
+"""Finds batch normalisation, fused or written out, and the signs of training mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from whynan._precision.tensorflow.flat import Flat
+from whynan._precision.tensorflow.ops import Op, in_order, split
+from whynan._precision.tensorflow.stored import Stored
+from whynan._run.output import RefusedError
+
+_TRANSPARENT = ("Identity", "Reshape", "Cast", "ExpandDims", "Squeeze", "StopGradient")
+_OWN_STATISTICS = "it normalises with the statistics of each batch, and not with stored ones"
+
+
+@dataclass(frozen=True)
+class Norm:
+    op: Op  # The fused op, or the multiplication of the data.
+    data: str
+    mean: str  # Constants.
+    variance: str
+    epsilon: float
+    channel_axis: int
+
+
+def is_fused(op: Op) -> bool:
+    return op.type.startswith("FusedBatchNorm") and "Grad" not in op.type
+
+
+def norms_in(flat: Flat, ops: Sequence[Op]) -> list[Norm]:
+    found = (_fused(flat, op) if is_fused(op) else _written_out(flat, op) for op in ops)
+    return [norm for norm in found if norm is not None]
+
+
+def _behind(flat: Flat, tensor: str) -> Op:
+    op = flat.ops[split(tensor)[0]]
+    while op.type in (*_TRANSPARENT, "Switch"):
+        op = flat.ops[split(op.inputs[0])[0]]
+    return op
+
+
+def _fused(flat: Flat, op: Op) -> Norm | None:
+    mean, variance = (_behind(flat, tensor).name for tensor in op.inputs[3:5])
+    if op.attr["is_training"].b or not {mean, variance} <= flat.constants.keys():
+        return None
+    axis = 1 if op.attr["data_format"].s.startswith(b"NC") else -1
+    return Norm(op, op.inputs[0], mean, variance, op.attr["epsilon"].f, axis)
+
+
+def _written_out(flat: Flat, op: Op) -> Norm | None:
+    """`x * inv + (beta - mean * inv)`, where `inv = rsqrt(variance + epsilon) * gamma`."""
+    if op.type not in ("Add", "AddV2"):
+        return None
+    scaled, shift = (_behind(flat, tensor) for tensor in op.inputs)
+    if scaled.type != "Mul" or shift.type not in ("Sub", "Mul"):
+        return None
+    inverse = _behind(flat, scaled.inputs[1])
+    moved = _behind(flat, shift.inputs[1]) if shift.type == "Sub" else shift
+    padded = _under_root(flat, inverse)
+    if padded is None or moved.type != "Mul" or _behind(flat, moved.inputs[1]) is not inverse:
+        return None
+    mean = _behind(flat, moved.inputs[0])
+    if mean.type == "Neg":
+        mean = _behind(flat, mean.inputs[0])
+    variance, epsilon = (_behind(flat, tensor).name for tensor in padded.inputs)
+    if not {mean.name, variance, epsilon} <= flat.constants.keys():
+        return None
+    axis = _channel_axis(flat, padded.inputs[0])
+    padding = float(flat.constants[epsilon]().flat[0])
+    return Norm(scaled, scaled.inputs[0], mean.name, variance, padding, axis)
+
+
+def _under_root(flat: Flat, inverse: Op) -> Op | None:
+    root = _behind(flat, inverse.inputs[0]) if inverse.type == "Mul" else inverse
+    padded = _behind(flat, root.inputs[0]) if root.type == "Rsqrt" else None
+    return padded if padded and padded.type in ("Add", "AddV2") else None
+
+
+def _channel_axis(flat: Flat, tensor: str) -> int:
+    """From the shape in which the statistics are broadcast."""
+    op = flat.ops[split(tensor)[0]]
+    while op.name not in flat.constants:
+        if op.type == "Reshape" and op.inputs[1] in flat.constants:
+            shape = flat.constants[op.inputs[1]]().tolist()
+            break
+        op = flat.ops[split(op.inputs[0])[0]]
+    else:
+        shape = list(flat.constants[op.name]().shape)
+    return next((axis - len(shape) for axis, size in enumerate(shape) if size != 1), -1)
+
+
+def training_sign(flat: Flat, op: Op) -> str:
+    """Why `op` behaves as in training. Empty if it does not."""
+    if is_fused(op):
+        return _OWN_STATISTICS if op.attr["is_training"].b else ""
+    if op.type == "Rsqrt" and (padded := _under_root(flat, op)):
+        variance = _behind(flat, padded.inputs[0])
+        if variance.type == "Mean" and variance.inputs[1] in flat.constants:
+            return _OWN_STATISTICS if 0 in flat.constants[variance.inputs[1]]() else ""
+    if op.type == "GreaterEqual" and "Random" in _behind(flat, op.inputs[0]).type:
+        rate = _behind(flat, op.inputs[1]).name
+        if rate in flat.constants and (share := float(flat.constants[rate]().max())) > 0:
+            return f"it drops {share:.0%} of its input at random"
+    return ""
+
+
+def stale_hints(flat: Flat, stored: Stored, norms: Sequence[Norm]) -> list[str]:
+    hints = []
+    steps = _steps(flat)
+    untouched = sum(
+        not flat.constants[norm.mean]().any() and bool(np.all(flat.constants[norm.variance]() == 1))
+        for norm in norms
+    )
+    if untouched and steps:
+        hints.append(
+            f"after {steps} training steps, the moving statistics of {untouched} of {len(norms)} "
+            "layers are still exactly 0 and 1"
+        )
+    updates, training = (stored.collections.get(name, []) for name in ("update_ops", "train_op"))
+    sources = {
+        node.name: [split(it.lstrip("^"))[0] for it in node.input] for node in stored.graph_def.node
+    }
+    # A script may also run them by name, so this counts only where the values bear it out.
+    if untouched and updates and training and set(updates).isdisjoint(in_order(sources, training)):
+        hints.append(
+            f"the train op `{training[0]}` depends on none of the {len(updates)} ops in "
+            "`UPDATE_OPS`: build it under `tf.control_dependencies(update_ops)`"
+        )
+    return hints
+
+
+def _steps(flat: Flat) -> int:
+    for name, value in flat.constants.items():
+        if name.rpartition("/")[2] == "global_step":
+            try:
+                return int(value().item())
+            except (RefusedError, ValueError):  # The model does not need it.
+                return 0
+    return 0
