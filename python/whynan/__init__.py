@@ -2,10 +2,11 @@
 
 from whynan import _core
 from whynan._check import check
+from whynan._precision import precision
 from whynan._report import NumericError, Report
 from whynan._stats import Stats, stats
 from whynan._watch import watch
 
-__all__ = ["NumericError", "Report", "Stats", "__version__", "check", "stats", "watch"]
+__all__ = ["NumericError", "Report", "Stats", "__version__", "check", "precision", "stats", "watch"]
 
 __version__: str = _core.version()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -57,7 +57,22 @@ class Node:
     training: str = ""
     # Its results differ from call to call, so the engine runs it once where it can.
     is_random: bool = False
+    # No device rounds it: it works out a shape, or a mixed model keeps it in float32.
+    is_exact: bool = False
+    releases: tuple[str, ...] = ()  # Tensors that nothing reads after it. See `with_lifetimes`.
     native: Any = None  # The back end's own description.
+
+
+def with_lifetimes(nodes: Sequence[Node], keep: Collection[str]) -> list[Node]:
+    """Has each node release the results of `nodes` that it is the last to need."""
+    made = {name for node in nodes for name in node.outputs}
+    last = {name: node for node in nodes for name in (*node.inputs, *node.outputs)}
+
+    def released_by(node: Node) -> tuple[str, ...]:
+        names = dict.fromkeys((*node.inputs, *node.outputs))
+        return tuple(it for it in names if it in made and last[it] is node and it not in keep)
+
+    return [replace(node, releases=released_by(node)) for node in nodes]
 
 
 class NodeError(Exception):
@@ -72,6 +87,7 @@ class Graph(ABC):
     """
 
     path: str = ""
+    format: str = ""  # For the report: "ONNX".
     # The model's file and those that belong to it, none of which may be overwritten.
     files: Sequence[str] = ()
     inputs: Sequence[InputSpec] = ()  # Those that must be fed.
@@ -116,13 +132,13 @@ class Graph(ABC):
     def can_mix_precision(self) -> bool:
         return False
 
-    def write_mixed(self, path: str, dtype: str, wide: frozenset[str], types: Feeds) -> Graph:
+    def write_mixed(self, path: str, dtype: str, wide: frozenset[str]) -> Graph:
         """Writes the model in `dtype`, but for the nodes in `wide`, and loads what it wrote."""
         raise NotImplementedError
 
-    def stored_type(self, tensor: str) -> str | None:
-        """The narrow type, "fp16" or "bf16", if the model itself keeps `tensor` in one."""
-        return None
+    def count_float_nodes(self) -> tuple[int, int]:
+        """How many nodes compute floats, and how many of them the file keeps in float32."""
+        return len(self.nodes), len(self.nodes)
 
 
 class Device(Protocol):

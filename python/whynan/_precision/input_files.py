@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from tokenize import TokenError
 
 import numpy as np
@@ -42,18 +44,43 @@ def files_under(path: str) -> list[str]:
 
 def read_arrays(path: str) -> Feed:
     """The arrays of an `.npz` by their keys, or that of an `.npy` by the file's name."""
+    with _opened(path) as content:
+        return {name: _array_in(content, name, path) for name in content}
+
+
+def array_names(path: str) -> list[str]:
+    with _opened(path) as content:
+        return list(content)
+
+
+def read_array(path: str, name: str) -> Array:
+    with _opened(path) as content:
+        return _array_in(content, name, path)
+
+
+def _array_in(content: Mapping[str, object], name: str, path: str) -> Array:
+    array = content[name]
+    if not isinstance(array, np.ndarray):
+        raise RefusedError(f"'{path}' is a zip archive, but not one of NumPy arrays")
+    return array
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Mapping[str, object]]:
     try:
         with open(path, "rb") as file:
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
                 raise RefusedError(
                     f"'{path}' is not an .npy or .npz file",
-                    "save the inputs with `numpy.savez(FILE, NAME=array)`",
+                    "save the arrays with `numpy.savez(FILE, NAME=array)`",
                 )
             file.seek(0)
             content = np.load(file, allow_pickle=False)
             if isinstance(content, np.ndarray):
-                return {os.path.splitext(os.path.basename(path))[0]: content}
-            arrays = {name: content[name] for name in content.files}
+                content = {os.path.splitext(os.path.basename(path))[0]: content}
+            if not content:
+                raise RefusedError(f"'{path}' is a zip archive, but not one of NumPy arrays")
+            yield content
     except OSError as error:
         raise RefusedError(f"cannot read '{path}': {error.strerror or error}") from error
     except (*_DAMAGE, RuntimeError) as error:
@@ -63,9 +90,6 @@ def read_arrays(path: str) -> Feed:
                 "save plain arrays with `numpy.savez(FILE, NAME=array)`",
             ) from error
         raise RefusedError(f"'{path}' is damaged: {error}") from error
-    if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise RefusedError(f"'{path}' is a zip archive, but not one of NumPy arrays")
-    return arrays
 
 
 def read_picture(path: str, slot: Slot) -> Array:

@@ -55,7 +55,7 @@ def names_in(given: object) -> list[str]:
 def _paths(given: object) -> list[str] | None:
     if given is None:
         return []
-    items = given if isinstance(given, (list, tuple)) else [given]
+    items: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
     if all(isinstance(item, (str, os.PathLike)) for item in items):
         return [os.fsdecode(item) for item in items]
     return None
@@ -106,7 +106,7 @@ def _from_files(slots: Sequence[Slot], paths: list[str]) -> Inputs:
         feed, unused = _matched(slots, _read(slots, file), f"'{file}'")
         feeds.append(feed)
         left_over.update(unused)
-    samples = [file for file, feed in zip(files, feeds) for _ in range(_rows(feed))]
+    samples = [file for file, feed in zip(files, feeds) for _ in range(rows_in(feed))]
     feeds = _joined(slots, feeds)
     remark = f"{origin}: {_described(feeds, sorted(left_over))}"
     if any(is_picture(file) for file in files):
@@ -117,7 +117,7 @@ def _from_files(slots: Sequence[Slot], paths: list[str]) -> Inputs:
     if len(files) == 1:
         return Inputs(batches, remark)
     names = iter(samples)
-    return Inputs(batches, remark, [list(islice(names, _rows(batch))) for batch in batches])
+    return Inputs(batches, remark, [list(islice(names, rows_in(batch))) for batch in batches])
 
 
 def _is_one_file_for_each_input(slots: Sequence[Slot], files: list[str]) -> bool:
@@ -170,7 +170,7 @@ def _matched(slots: Sequence[Slot], arrays: Feed, origin: str) -> tuple[Feed, li
     return feed, [name for name in arrays if name not in pairs]
 
 
-def _rows(feed: Feed) -> int:
+def rows_in(feed: Feed) -> int:
     return next((len(array) for array in feed.values() if array.ndim), 1)
 
 
@@ -183,7 +183,7 @@ def _joined(slots: Sequence[Slot], feeds: list[Feed]) -> list[Feed]:
         for name, array in feed.items():
             if not array.ndim and array == first[name]:
                 continue
-            if array.shape[:1] != (_rows(feed),) or array.shape[1:] != first[name].shape[1:]:
+            if array.shape[:1] != (rows_in(feed),) or array.shape[1:] != first[name].shape[1:]:
                 return feeds
     # Axis 0 of a lone picture or of a sequence is no batch axis.
     if any(slot.channel_axis == 2 and len(slot.shape or ()) == 3 for slot in slots):

@@ -1,0 +1,78 @@
+"""`whynan precision`. Nothing here imports NumPy or a runtime before it is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from whynan import _core
+from whynan._precision.request import Request
+from whynan._report import Report
+from whynan._run.output import RefusedError
+
+
+def precision(
+    model: str | os.PathLike[str],
+    inputs: object = None,
+    *,
+    outputs: str | Sequence[str] = (),
+    dtype: str = "fp16",
+    runtime: str | None = None,
+    actual: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    fix: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Find the layer of a stored model that breaks in half precision, or on a device.
+
+    `inputs` is an array, a mapping from names to arrays, a path, or a list of arrays or paths;
+    without it, they are random. The rest are the options of `whynan precision`. Raises
+    `ValueError` where the command would say that it cannot do the job.
+    """
+    _require_choice("dtype", dtype, ("fp16", "bf16"))
+    _require_choice("runtime", runtime, (None, "onnxruntime", "openvino"))
+    _require_choice("target", target, (None, "onnxruntime", "openvino", "tflite"))
+    if runtime and actual:
+        raise ValueError("give either runtime or actual, not both")
+    request = Request(
+        model=os.fsdecode(model),
+        inputs=inputs,
+        outputs=[outputs] if isinstance(outputs, str) else list(outputs),
+        dtype=dtype,
+        runtime=runtime or "",
+        actual=os.fsdecode(actual or ""),
+        target=target or "",
+        fix_path=os.fsdecode(fix or ""),
+    )
+    try:
+        return Report(_carry_out(request))
+    except RefusedError as refused:
+        raise ValueError("; ".join(filter(None, (refused.problem, refused.hint)))) from None
+
+
+def examine(command: _core.Precision) -> _core.Report:
+    return _carry_out(
+        Request(
+            model=command.model,
+            inputs=command.inputs or None,
+            outputs=command.outputs,
+            dtype=command.dtype,
+            runtime=command.runtime,
+            actual=command.actual,
+            target=command.target,
+            fix_path=command.fix_path,
+        )
+    )
+
+
+def _require_choice(name: str, value: str | None, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, found {value!r}")
+
+
+def _carry_out(request: Request) -> _core.Report:
+    from whynan._precision.libraries import load
+
+    load("numpy")
+    from whynan._precision.examination import carry_out
+
+    return carry_out(request)

@@ -1,0 +1,79 @@
+"""Opens the model, its inputs and the device that a request names, and hands them to the core."""
+
+from __future__ import annotations
+
+from whynan import _core
+from whynan._boot.facts import encodable
+from whynan._precision.comparison import compare
+from whynan._precision.dump import Dump
+from whynan._precision.graph import Device, Graph, NodeError
+from whynan._precision.inputs import Inputs, load_inputs
+from whynan._precision.request import Request
+from whynan._precision.staging import staging_for
+from whynan._precision.subject import Subject
+from whynan._precision.values import NARROW_TYPES
+from whynan._run.output import RefusedError
+
+
+def carry_out(request: Request) -> _core.Report:
+    try:
+        return _examine(request, _graph(request))
+    except NodeError as error:
+        raise RefusedError(
+            f"cannot run '{request.model}': {error}",
+            "--output NAME stops at an earlier tensor; --target lists the ops that a runtime lacks",
+        ) from error
+    except MemoryError as error:
+        raise RefusedError(
+            f"there is too little memory to run '{request.model}'", "give it fewer samples"
+        ) from error
+
+
+def _graph(request: Request) -> Graph:
+    from whynan._precision.onnx.graph import load
+
+    return load(request.model, request.outputs)
+
+
+def _device(request: Request, graph: Graph) -> Device | None:
+    if request.actual:
+        return Dump(request.actual, graph)
+    if request.runtime == "onnxruntime":
+        from whynan._precision.onnx.device import OnnxRuntime
+
+        return OnnxRuntime(graph)
+    return None
+
+
+def _inputs(request: Request, graph: Graph, device: Device | None) -> Inputs:
+    if isinstance(device, Dump) and request.inputs is None and graph.inputs:
+        return load_inputs(device.inputs(), graph)
+    return load_inputs(request.inputs, graph)
+
+
+def _examine(request: Request, graph: Graph) -> _core.Report:
+    dtype = NARROW_TYPES[request.dtype]
+    device = _device(request, graph)
+    inputs = _inputs(request, graph, device)
+    job = _core.PrecisionJob(
+        model=encodable(request.model),
+        dtype=dtype,
+        batches=len(inputs.batches),
+        has_random_inputs=inputs.is_random,
+        can_mix_precision=graph.can_mix_precision,
+        fix_path=encodable(request.fix_path),
+        stale_hints=list(graph.stale_hints),
+    )
+    with staging_for(request.fix_path) as staging:
+        run = compare(graph, inputs.batches, device, dtype) if device else None
+        subject = Subject(graph, inputs, request.dtype, staging)
+        report = _core.examine_precision(subject, job, run, bool(request.fix_path))
+    report.add_read(graph.format, len(graph.nodes), "nodes")
+    for label, text in (*graph.remarks, ("inputs", inputs.remark)):
+        report.remark(label, encodable(text))
+    if subject.close_calls:
+        nodes = ", ".join(f"`{name}`" for name in sorted(subject.close_calls)[:3])
+        report.remark("ties", f"rounding reorders near ties at {nodes}, which is no failure")
+    for name in sorted(subject.incomparable):
+        report.skip(f"the output `{name}`", "it holds no numbers", unchecked=True)
+    return report

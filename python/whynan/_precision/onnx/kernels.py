@@ -1,0 +1,139 @@
+"""Runs single nodes on ONNX Runtime. Weights are inputs, so one session serves all nodes alike."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from whynan._core import OpClass
+from whynan._precision.graph import Node, NodeError
+from whynan._precision.libraries import load
+from whynan._precision.onnx.file import FLOAT, NARROW, array_of, inlined, onnx, tensor_of
+from whynan._precision.onnx.ops import TYPE_ATTRIBUTES
+
+_FATAL_ONLY = 4
+# Each session has threads of its own, so only those that gain from them get any.
+_MOST_THREADS = 8
+# A newer file runs all the same, as long as the runtime knows its ops.
+_IR_VERSION = 9
+# The runtime's status code, and the place in its source.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ (.*?\) (const )?(\[with .*?\] )?|\w+ )"
+    r"|Non-zero status code returned while running .*? Status Message: "
+)
+
+
+def reason_of(error: Exception) -> str:
+    return " ".join(_NOISE.sub("", str(error)).split())
+
+
+def session_of(model: Any, optimised: bool = False, threads: int = 1, folder: str = "") -> Any:
+    """`model` is a `ModelProto` or a path. `folder` holds the former's external data."""
+    runtime = load("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, folder)
+    if not optimised:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = model if isinstance(model, str) else model.SerializeToString()
+    try:
+        return runtime.InferenceSession(
+            source, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # The runtime's errors share no other base.
+        raise NodeError(reason_of(error)) from error
+
+
+def thread_count() -> int:
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    return int(wanted) if wanted.isdecimal() else min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+
+class Kernels:
+    def __init__(self, path: str, model: Any) -> None:
+        self._path = path
+        self._opsets = model.opset_import
+        self._forms: dict[str, bytes] = {}
+        self._sessions: dict[object, Any] = {}
+
+    def run(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        given = {f"in{index}": value for index, value in enumerate(inputs) if value is not None}
+        feeds = {name: value for name, value in given.items() if _can_be_fed(value)}
+        if node.name not in self._forms:
+            self._forms[node.name] = self._form(node).SerializeToString()
+        key = self._forms[node.name], tuple(map(_signature, feeds.values()))
+        session = self._sessions.get(key) if len(feeds) == len(given) else None
+        if session is None:
+            session = self._session(node, given, feeds)
+            # A random op's session starts from its seed only once.
+            if len(feeds) == len(given) and not node.is_random:
+                self._sessions[key] = session
+        try:
+            results = iter(session.run(None, feeds))
+        except Exception as error:
+            raise NodeError(reason_of(error)) from error
+        return [next(results) if name else None for name in node.outputs]
+
+    def _form(self, node: Node) -> Any:
+        """The node without its names, and with float32 in place of a narrower type."""
+        form = onnx.NodeProto(op_type=node.op, domain=node.native.domain)
+        form.input.extend(name and f"in{index}" for index, name in enumerate(node.native.input))
+        form.output.extend(name and f"out{index}" for index, name in enumerate(node.outputs))
+        form.attribute.extend(node.native.attribute)
+        for attribute in form.attribute:
+            if attribute.name == TYPE_ATTRIBUTES.get(node.op) and attribute.i in NARROW:
+                attribute.i = FLOAT
+            elif attribute.HasField("t") and attribute.t.data_type in NARROW:
+                attribute.t.CopyFrom(tensor_of(array_of(self._path, attribute.t), FLOAT))
+            elif attribute.HasField("t"):
+                attribute.t.CopyFrom(inlined(self._path, attribute.t))
+        if node.is_random and all(attribute.name != "seed" for attribute in form.attribute):
+            seed = zlib.crc32(node.name.encode()) % 2**16
+            is_whole = node.op == "Dropout"
+            form.attribute.append(
+                onnx.helper.make_attribute("seed", seed if is_whole else 1.0 * seed)
+            )
+        return form
+
+    def _session(self, node: Node, given: dict[str, Any], feeds: dict[str, Any]) -> Any:
+        model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=self._opsets)
+        form = model.graph.node.add()
+        form.ParseFromString(self._forms[node.name])
+        model.graph.name = "node"
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in form.output if name)
+        for name, value in given.items():
+            if name in feeds:
+                model.graph.input.append(_declared(name, value))
+            else:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+        return session_of(model, threads=thread_count() if node.op_class == OpClass.CONTRACT else 1)
+
+
+def _can_be_fed(value: Any) -> bool:
+    """NumPy has no type of its own for 4-bit and 8-bit weights."""
+    return not isinstance(value, np.ndarray) or value.dtype.isbuiltin != 2
+
+
+def _signature(value: Any) -> object:
+    if isinstance(value, list):
+        return tuple(item.dtype for item in value[:1])
+    return value.dtype, value.ndim
+
+
+def _declared(name: str, value: Any) -> Any:
+    sample = value if isinstance(value, np.ndarray) else next(iter(value), np.zeros(0, np.float32))
+    is_text = sample.dtype.kind in "OSU"
+    data_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(object) if is_text else sample.dtype)
+    if isinstance(value, list):
+        return onnx.helper.make_tensor_sequence_value_info(name, data_type, None)
+    return onnx.helper.make_tensor_value_info(name, data_type, [None] * value.ndim)

@@ -1,0 +1,91 @@
+"""A model with its inputs, on which the core makes its trials. See `src/precision/subject.h`."""
+
+from __future__ import annotations
+
+from whynan import _core
+from whynan._boot.facts import encodable
+from whynan._precision.emulation import Emulator, ruined
+from whynan._precision.graph import Feeds, Graph, NodeError
+from whynan._precision.inputs import Inputs, rows_in
+from whynan._precision.rankings import Follower, Leader
+from whynan._precision.refit import refitted_constants
+from whynan._precision.staging import Staging
+from whynan._precision.values import NARROW_TYPES, has_numbers, numbers
+from whynan._run.output import RefusedError
+
+
+class Subject:
+    def __init__(self, graph: Graph, inputs: Inputs, dtype: str, staging: Staging | None) -> None:
+        self._graph = graph
+        self._inputs = inputs
+        self._dtype_name = dtype
+        self._dtype = NARROW_TYPES[dtype]
+        self._staging = staging
+        self._staged: Graph | None = None
+        self._refits: dict[float, Feeds] = {}
+        self._replaced_in_staged: Feeds = {}
+        self.close_calls: set[str] = set()
+        self.incomparable: set[str] = set()  # The outputs that hold no numbers.
+
+    def run(self, trial: _core.PrecisionTrial) -> _core.Emulation:
+        feeds = self._inputs.batches[trial.batch]
+        if trial.is_staged:
+            record = self._run_staged(feeds)
+        else:
+            wide = frozenset(trial.wide)
+            emulator = Emulator(self._graph, self._dtype, wide, self._replaced(trial))
+            outputs = emulator.emulate(feeds)
+            self.incomparable.update(name for name in outputs if not has_numbers(outputs[name]))
+            self.close_calls |= emulator.close_calls
+            record = emulator.record
+        first = sum(map(rows_in, self._inputs.batches[: trial.batch]))
+        rows = range(first, first + rows_in(feeds))
+        record.trace.batches = [_core.Batch(size=len(rows), samples=list(rows))]
+        if self._inputs.samples:
+            record.sample_names = [encodable(it) for it in self._inputs.samples[trial.batch]]
+        return record
+
+    def stage(self, repair: _core.PrecisionTrial) -> _core.StagedModel:
+        assert self._staging is not None
+        self._staged = None
+        path = self._staging.empty_path()
+        self._replaced_in_staged = self._replaced(repair)
+        try:
+            if repair.refit_above is None:
+                self._staged = self._graph.write_mixed(
+                    path, self._dtype_name, frozenset(repair.wide)
+                )
+            else:
+                self._staged = self._graph.write_with_constants(path, self._replaced_in_staged)
+        except RefusedError as refused:
+            return _core.StagedModel(problem=encodable(refused.problem))
+        nodes, wide_nodes = self._staged.count_float_nodes()
+        return _core.StagedModel(nodes=nodes, wide_nodes=wide_nodes)
+
+    def publish(self) -> None:
+        assert self._staging is not None
+        self._staging.publish()
+
+    def _replaced(self, trial: _core.PrecisionTrial) -> Feeds:
+        above = trial.refit_above
+        if above is None:
+            return {}
+        if above not in self._refits:
+            self._refits[above] = refitted_constants(self._graph, self._inputs.batches, above)
+        return self._refits[above]
+
+    def _run_staged(self, feeds: Feeds) -> _core.Emulation:
+        """Against the original in float32, so that a fault of the writer shows too."""
+        assert self._staged is not None
+        record = _core.Emulation()
+        leader = Leader(self._graph, self._replaced_in_staged)
+        references = leader.outputs(feeds)
+        try:
+            results = Follower(self._staged, self._dtype, leader).outputs(feeds)
+        except NodeError as error:
+            record.trace.error = str(error)
+            results = {name: ruined(reference) for name, reference in references.items()}
+        for name, reference in references.items():
+            pair = numbers(reference), numbers(results[name])
+            record.add_target(record.add_value(_core.Value(name=name), self._dtype, *pair), *pair)
+        return record

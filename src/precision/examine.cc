@@ -1,0 +1,161 @@
+#include "precision/examine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "numeric/dtype.h"
+#include "precision/hazards.h"
+#include "precision/outcome.h"
+#include "precision/repair.h"
+#include "precision/search.h"
+#include "precision/survey.h"
+#include "rules/precision/findings.h"
+#include "rules/precision/wording.h"
+
+namespace whynan::precision {
+namespace {
+
+// Among stale layers, one that is off by more than this is worth measuring again too.
+constexpr double kLooseMisfit = 4;
+
+class Examination {
+ public:
+  Examination(Subject& subject, const Job& job) : subject_(subject), job_(job) {}
+
+  ReportData run() && {
+    if (survey_batches()) {
+      if (first_failure_) explain_failures();
+      add_survey();
+      if (!job_.fix_path.empty()) repair(subject_, job_, plan_, report_);
+    } else if (!job_.fix_path.empty()) {
+      report_.remarks.push_back({"fix", "nothing was written, as no type mends this"});
+    }
+    for (Finding& finding : report_.findings) {
+      if (!finding.where.empty()) finding.where.front().file = job_.model;
+    }
+    return std::move(report_);
+  }
+
+ private:
+  // False if the model fails in float32 already.
+  bool survey_batches() {
+    for (int batch = 0; batch < job_.batches; ++batch) {
+      Emulation run = subject_.run({.batch = batch});
+      validate(run.trace);
+      if (rules::report_bad_reference(run, job_, report_)) return false;
+      survey_.add(run);
+      const Outcome outcome = outcome_of(run, job_.dtype);
+      error_ = std::max(error_, outcome.error);
+      if (outcome.passes()) continue;
+      failing_batches_.push_back(batch);
+      std::ranges::copy(rules::samples_of(run, outcome), std::back_inserter(failing_samples_));
+      if (!first_failure_) first_failure_ = std::move(run);
+    }
+    return true;
+  }
+
+  void explain_failures() {
+    if (blame_statistics()) return;
+    for (const int batch : failing_batches_) {
+      const Trial trial{.batch = batch, .wide = plan_.change.wide};
+      const Emulation run = first_failure_ && batch == failing_batches_.front()
+                                ? std::move(*first_failure_)
+                                : attempt(trial);
+      if (!outcome_of(run, job_.dtype).passes()) search(trial, run);
+    }
+    if (report_.findings.size() == 1 && job_.batches > 1) {
+      rules::name_samples(report_.findings.front(), failing_samples_);
+    }
+  }
+
+  Emulation attempt(const Trial& trial) {
+    ++plan_.trials;
+    return subject_.run(trial);
+  }
+
+  // Whether the model is sound once its statistics fit. The overflow is then only where it shows.
+  bool blame_statistics() {
+    const std::vector<Layer>& layers = survey_.layers();
+    if (!first_failure_ || std::ranges::none_of(layers, is_stale, &Layer::facts)) return false;
+    const bool were_never_measured = std::ranges::all_of(layers, [](const Layer& layer) {
+      return !layer.facts.misfit || layer.facts.has_initial_statistics;
+    });
+    Trial trial{.refit_above = were_never_measured ? 0 : kLooseMisfit};
+    Survey refitted;
+    double error = 0;
+    for (const int batch : failing_batches_) {
+      trial.batch = batch;
+      const Emulation run = attempt(trial);
+      const Outcome outcome = outcome_of(run, job_.dtype);
+      if (!outcome.passes() || run.trace.has_bad_target()) return false;
+      refitted.add(run);
+      error = std::max(error, outcome.error);
+    }
+    report_.findings.push_back(
+        rules::stale_statistics_cause(survey_, refitted, error, *first_failure_, job_));
+    plan_.change = trial;
+    return true;
+  }
+
+  void search(const Trial& trial, const Emulation& run) {
+    const Diagnosis diagnosis = diagnose(subject_, trial, run, job_.dtype);
+    plan_.trials += diagnosis.trials;
+    if (!diagnosis.is_mended || diagnosis.causes.empty()) {
+      report_.findings.push_back(rules::unexplained_outputs(run, job_));
+      plan_.obstacle = "no set of nodes in float32 gave the right outputs";
+      return;
+    }
+    plan_.change.wide = diagnosis.wide;
+    for (const Cause& cause : diagnosis.causes) {
+      report_.findings.push_back(rules::finding_of(cause, diagnosis, job_));
+      const Fault fault = cause.suspect.fault();
+      if (fault == Fault::kOverflow) plan_.margin.merge(near_overflow(run));
+      if (fault == Fault::kLostEpsilon) plan_.margin.merge(lost_guards(run));
+    }
+  }
+
+  void add_survey() {
+    std::vector<Finding>& findings = report_.findings;
+    const std::vector<Finding> modes = rules::training_mode_causes(survey_);
+    findings.insert(findings.begin(), modes.begin(), modes.end());
+    if (!modes.empty()) plan_.obstacle = "the model must first be exported in inference mode";
+    if (!plan_.change.refit_above) {
+      std::ranges::copy(rules::survey_warnings(survey_, job_, plan_.change.wide),
+                        std::back_inserter(findings));
+    }
+    plan_.nodes = static_cast<int>(std::ranges::count_if(
+        survey_.layers(), [](const Layer& layer) { return is_half(layer.dtype); }));
+    report_.pictures.emplace_back(rules::range_picture(survey_, job_.dtype));
+    if (!failing_batches_.empty()) return;
+    if (auto table = rules::headroom_table(survey_, job_.dtype); !table.rows.empty()) {
+      report_.tables.push_back(std::move(table));
+    }
+    report_.remarks.push_back(
+        {"outputs",
+         fmt::format("in {} they are within {} of float32; over {} would fail", name_of(job_.dtype),
+                     rules::percent(error_), rules::percent(tolerance_of(job_.dtype)))});
+  }
+
+  Subject& subject_;
+  const Job& job_;
+  ReportData report_;
+  Survey survey_;
+  double error_ = 0;
+  std::vector<int> failing_batches_;
+  std::vector<SampleId> failing_samples_;
+  std::optional<Emulation> first_failure_;
+  Plan plan_;
+};
+
+}  // namespace
+
+ReportData examine(Subject& subject, const Job& job) { return Examination(subject, job).run(); }
+
+ReportData examine(Subject& subject, const Job& job, const DeviceRun& device, bool always_emulate) {
+  rules::DeviceVerdict verdict = rules::judge_device(device, job);
+  if (!verdict.unexplained && !always_emulate) return std::move(verdict.report);
+  return rules::join(std::move(verdict), examine(subject, job));
+}
+
+}  // namespace whynan::precision

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "whynan/stats.h"
+
+namespace whynan::precision {
+
+// What `whynan precision` was asked, and what is known before any run.
+struct Job {
+  std::string model{};  // Its path.
+  DType dtype = DType::kF16;
+  int batches = 1;
+  bool has_random_inputs = false;
+  bool can_mix_precision = false;
+  std::string fix_path{};  // Empty if no repair is wanted.
+  // Evidence from the file that its batch-norm statistics were never updated.
+  std::vector<std::string> stale_hints{};
+};
+
+}  // namespace whynan::precision

@@ -1,0 +1,93 @@
+#include "precision/repair.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "numeric/dtype.h"
+#include "precision/outcome.h"
+#include "rules/precision/wording.h"
+
+namespace whynan::precision {
+namespace {
+
+// A margin is not worth more than this share of the nodes.
+constexpr std::size_t kOneIn = 3;
+
+struct Written {
+  Staged file{};
+  double error = 0;
+};
+
+Written write_and_verify(Subject& subject, const Job& job, const Trial& change) {
+  Written written{subject.stage(change)};
+  for (int batch = 0; batch < job.batches && written.file.problem.empty(); ++batch) {
+    const Emulation run = subject.run({.batch = batch, .is_staged = true});
+    const Outcome outcome = outcome_of(run, job.dtype);
+    written.error = std::max(written.error, outcome.error);
+    if (!outcome.passes()) {
+      written.file.problem =
+          "once the repaired model was loaded again, " + rules::what_goes_wrong(run, outcome);
+    }
+  }
+  return written;
+}
+
+Written write_with_margin(Subject& subject, const Job& job, const Plan& plan) {
+  Trial generous = plan.change;
+  generous.wide.insert(plan.margin.begin(), plan.margin.end());
+  if (generous.wide != plan.change.wide &&
+      generous.wide.size() * kOneIn <= static_cast<std::size_t>(plan.nodes)) {
+    Written written = write_and_verify(subject, job, generous);
+    if (written.file.problem.empty()) return written;
+  }
+  return write_and_verify(subject, job, plan.change);
+}
+
+std::string description_of(const Job& job, const Plan& plan, const Staged& file) {
+  if (plan.change.refit_above) {
+    return fmt::format(
+        "{} has batch-norm statistics that were recomputed from these inputs. That changes its "
+        "outputs, also in float32, so check its accuracy",
+        job.fix_path);
+  }
+  return fmt::format("{} is in {}, with {} of its {} nodes in float32", job.fix_path,
+                     name_of(job.dtype), file.wide_nodes, file.nodes);
+}
+
+std::string obstacle_to(const Job& job, const Plan& plan) {
+  if (!plan.obstacle.empty()) return plan.obstacle;
+  if (plan.change.refit_above) {
+    return job.has_random_inputs ? "statistics need real data; give some with --input" : "";
+  }
+  return job.can_mix_precision ? "" : "only ONNX models can be written in mixed precision";
+}
+
+}  // namespace
+
+void repair(Subject& subject, const Job& job, const Plan& plan, ReportData& report) {
+  Written written{{.problem = obstacle_to(job, plan)}};
+  if (written.file.problem.empty()) written = write_with_margin(subject, job, plan);
+  if (!written.file.problem.empty()) {
+    report.skipped.push_back({job.fix_path, "it was not written: " + written.file.problem, true});
+    return;
+  }
+  subject.publish();
+  const std::string description = description_of(job, plan, written.file);
+  for (Finding& finding : report.findings) {
+    if (finding.role != Role::kCause) continue;
+    finding.fixes.insert(finding.fixes.begin(),
+                         {fmt::format("Use {}, in which this is mended.", job.fix_path), true});
+    finding.facts.emplace_back("trials", std::int64_t{plan.trials});
+    if (plan.change.refit_above) continue;
+    finding.facts.emplace_back("nodes", std::int64_t{written.file.nodes});
+    finding.facts.emplace_back("nodes_in_float32", std::int64_t{written.file.wide_nodes});
+  }
+  report.remarks.push_back(
+      {"fixed", fmt::format("{}. Loaded again and emulated, it is within {} of float32. Finding "
+                            "this took {}",
+                            description, rules::percent(written.error),
+                            rules::counted(static_cast<std::size_t>(plan.trials), "trial run"))});
+}
+
+}  // namespace whynan::precision

@@ -1,0 +1,204 @@
+#include "precision/search.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "finding/order.h"
+#include "precision/amplifiers.h"
+#include "precision/hazards.h"
+#include "precision/outcome.h"
+
+namespace whynan::precision {
+namespace {
+
+// How far upstream a region grows each time that the last growth did not help.
+constexpr std::array kReaches{0, 3, 12, std::numeric_limits<int>::max()};
+constexpr int kMostRounds = 8;
+constexpr int kWantedTrials = 5;
+// A suspect that does not even double the error only tips it over the tolerance.
+constexpr double kTellingFactor = 2;
+
+bool overlap(const Nodes& left, const Nodes& right) {
+  return std::ranges::any_of(left, [&](const std::string& node) { return right.contains(node); });
+}
+
+bool loses_digits(const Suspect& suspect) {
+  return suspect.fault() == Fault::kLostDigits || suspect.fault() == Fault::kAccumulated;
+}
+
+// Whether all that leaves these nodes is right, as after a mask that is only selected.
+bool heals(const Emulation& run, const Nodes& nodes, DType dtype) {
+  const Trace& trace = run.trace;
+  const auto is_spoilt = [&](ValueId id) {
+    const Op* producer = trace.producer_of(id);
+    return producer && nodes.contains(producer->module) &&
+           run.error(id) * kTellingFactor > tolerance_of(dtype);
+  };
+  return std::ranges::none_of(trace.targets, is_spoilt) &&
+         std::ranges::none_of(trace.ops, [&](const Op& op) {
+           return !nodes.contains(op.module) &&
+                  std::ranges::any_of(op.inputs, is_spoilt, &Operand::value);
+         });
+}
+
+class Search {
+ public:
+  Search(Subject& subject, const Trial& start, const Emulation& failing, DType dtype)
+      : subject_(subject), start_(start), failing_(failing), dtype_(dtype) {}
+
+  Diagnosis run() && {
+    for (Suspect& suspect : hazards_in(failing_)) {
+      if (std::ranges::includes(start_.wide, suspect.nodes)) continue;
+      (heals(failing_, suspect.nodes, dtype_) ? unlikely_ : suspects_)
+          .push_back(std::move(suspect));
+    }
+    result_.is_mended = mend();
+    if (result_.is_mended) acquit();
+    result_.wide = wide();
+    return std::move(result_);
+  }
+
+ private:
+  Nodes wide(const Suspect* without = nullptr) const {
+    Nodes nodes = start_.wide;
+    for (const Suspect& suspect : suspects_) {
+      if (&suspect != without) nodes.insert(suspect.nodes.begin(), suspect.nodes.end());
+    }
+    return nodes;
+  }
+
+  Emulation attempt(Nodes nodes) {
+    if (nodes == start_.wide) return failing_;
+    ++result_.trials;
+    Trial trial = start_;
+    trial.wide = std::move(nodes);
+    return subject_.run(trial);
+  }
+
+  bool mend() {
+    for (int round = 0;; ++round) {
+      const Emulation run = attempt(wide());
+      const Outcome outcome = outcome_of(run, dtype_);
+      result_.error = outcome.error;
+      if (outcome.passes()) return true;
+      if (round < kMostRounds && (recall_unlikely(run) || grow(run))) continue;
+      if (!suspect_everything(run, outcome)) return false;
+    }
+  }
+
+  // A division may yet make much of a small loss, so such a suspect returns if it lies just
+  // before what went wrong.
+  bool recall_unlikely(const Emulation& run) {
+    if (unlikely_.empty()) return false;
+    Nodes guilty;
+    for (const Site& site : amplified_in(run, dtype_))
+      guilty.merge(nodes_of(run.trace, site.region));
+    const std::size_t before = suspects_.size();
+    std::erase_if(unlikely_, [&](const Suspect& suspect) {
+      const bool returns = overlap(suspect.nodes, guilty);
+      if (returns) suspects_.push_back(suspect);
+      return returns;
+    });
+    return suspects_.size() > before;
+  }
+
+  bool grow(const Emulation& run) {
+    const Nodes before = wide();
+    const std::vector<Site> sites = amplified_in(run, dtype_);
+    const bool is_diffuse = !sites.empty() && sites.front().fault == Fault::kAccumulated;
+    if (is_diffuse) reach_ = std::min(reach_ + 1, kReaches.size() - 1);
+    for (; reach_ < kReaches.size(); ++reach_) {
+      for (Site site : sites) {
+        extend(run.trace, site, kReaches.at(reach_));
+        if (!std::ranges::includes(before, nodes_of(run.trace, site.region))) {
+          add(run.trace, std::move(site));
+        }
+      }
+      if (wide() != before) return true;
+    }
+    return false;
+  }
+
+  // What an earlier round left over belongs to the suspect of that round.
+  void add(const Trace& trace, Site site) {
+    Nodes nodes = nodes_of(trace, site.region);
+    const auto earlier = std::ranges::find_if(suspects_, [&](const Suspect& suspect) {
+      return suspect.sites.front().amplifier && overlap(nodes, suspect.nodes);
+    });
+    if (earlier == suspects_.end()) {
+      file_site(trace, std::move(site), suspects_);
+    } else {
+      earlier->nodes.merge(nodes);
+    }
+  }
+
+  bool suspect_everything(const Emulation& run, const Outcome& outcome) {
+    Site site{.fault = Fault::kAccumulated, .value = outcome.wrong.front()};
+    site.op = run.trace.value(site.value).producer.value_or(0);
+    for (OpId id = 0; id < run.op_count(); ++id) site.region.insert(id);
+    Nodes all = nodes_of(run.trace, site.region);
+    if (std::ranges::includes(wide(), all)) return false;
+    // With every node in one suspect, the others could no longer be left out.
+    std::erase_if(suspects_, loses_digits);
+    for (const std::string& node : wide()) all.erase(node);
+    suspects_.push_back({{std::move(site)}, std::move(all)});
+    return true;
+  }
+
+  // After a NaN, every later hazard looks guilty. One run may clear them all.
+  void acquit_all_but_first() {
+    if (result_.trials + std::ssize(suspects_) <= kWantedTrials || suspects_.size() < 3) return;
+    const Suspect first = *std::ranges::min_element(
+        suspects_, {}, [](const Suspect& suspect) { return suspect.sites.front().op; });
+    Nodes nodes = start_.wide;
+    nodes.insert(first.nodes.begin(), first.nodes.end());
+    const Outcome outcome = outcome_of(attempt(std::move(nodes)), dtype_);
+    if (!outcome.passes()) return;
+    result_.error = outcome.error;
+    suspects_ = {first};
+  }
+
+  void acquit() {
+    acquit_all_but_first();
+    std::vector<Cause> slight;
+    for (auto suspect = suspects_.begin(); suspect != suspects_.end();) {
+      Nodes rest = wide(&*suspect);
+      if (rest == wide()) {
+        suspect = suspects_.erase(suspect);
+        continue;
+      }
+      Emulation run = attempt(std::move(rest));
+      const Outcome outcome = outcome_of(run, dtype_);
+      if (outcome.passes()) {
+        result_.error = outcome.error;
+        suspect = suspects_.erase(suspect);
+        continue;
+      }
+      const bool is_telling = outcome.error > kTellingFactor * result_.error;
+      (is_telling ? result_.causes : slight).push_back({*suspect++, std::move(run)});
+    }
+    if (result_.causes.empty()) result_.causes = std::move(slight);
+    sort_keeping_ties(result_.causes, [](const Cause& cause) {
+      // Large values are coarse too, so a fault of range comes before one of digits.
+      return std::pair(loses_digits(cause.suspect), cause.suspect.sites.front().op);
+    });
+  }
+
+  Subject& subject_;
+  const Trial& start_;
+  const Emulation& failing_;
+  DType dtype_;
+  std::vector<Suspect> suspects_;
+  std::vector<Suspect> unlikely_;
+  std::size_t reach_ = 0;
+  Diagnosis result_;
+};
+
+}  // namespace
+
+Diagnosis diagnose(Subject& subject, const Trial& start, const Emulation& failing, DType dtype) {
+  return Search(subject, start, failing, dtype).run();
+}
+
+}  // namespace whynan::precision

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "evidence/emulation.h"
+
+namespace whynan::precision {
+
+// One node, over all the inputs.
+struct Layer {
+  std::string node{};
+  std::string op{};
+  OpClass op_class = OpClass::kOther;
+  DType dtype = DType::kF32;       // That of its result.
+  double smallest = Stats::kNone;  // The least magnitude above 0.
+  double peak = 0;
+  double error = 0;
+  bool only_hands_on = true;  // Its largest value is that of an operand, or of a mask.
+  bool is_dead = true;        // It turns live inputs into nothing but zeros.
+  NodeFacts facts{};          // The worst of each.
+};
+
+// What is worth knowing about a model whether or not it fails.
+class Survey {
+ public:
+  void add(const Emulation& run);
+
+  const std::vector<Layer>& layers() const { return layers_; }  // In the order of the graph.
+
+ private:
+  std::vector<Layer> layers_;
+  std::map<std::string, std::size_t> positions_;
+};
+
+// Statistics that fit give about 1, and those of sound models stay under 2.
+inline constexpr double kStaleMisfit = 25;
+
+inline bool is_stale(const NodeFacts& facts) { return facts.misfit.value_or(0) > kStaleMisfit; }
+
+}  // namespace whynan::precision
