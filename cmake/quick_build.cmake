@@ -11,3 +11,10 @@ endif()
 set(cold_sources ${core_sources})
 list(FILTER cold_sources INCLUDE REGEX "/src/(blame|cli|diagnose|investigate|report|rules)/")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -O1)
+
+# nanobind's templates are slow to optimise, and only the watch calls bindings in a tight loop.
+set(cold_bindings ${binding_sources})
+list(FILTER cold_bindings EXCLUDE REGEX "/(gate|sites|stats|tape|tensor)\\.cc$")
+if(cold_bindings)
+  set_source_files_properties(${cold_bindings} PROPERTIES COMPILE_OPTIONS -O0)
+endif()

@@ -18,6 +18,7 @@ class Report:
         self._verdict = report.verdict
         self._json = report.to_json()
         self._text = report.to_terminal().rstrip("\n")
+        self._html = report.to_html_fragment()
 
     @property
     def verdict(self) -> str:
@@ -36,6 +37,10 @@ class Report:
 
     def __str__(self) -> str:
         return self._text
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows it."""
+        return self._html
 
     def __repr__(self) -> str:
         rules = "".join(f" {finding['rule']}" for finding in self.findings)

@@ -75,7 +75,9 @@ ReportData conclude(std::span<const Process> processes, const std::optional<Endi
 int exit_status(const ReportData& report) {
   if (std::ranges::any_of(report.findings, ended_the_training)) return 1;
   if (const int status = report.script_exit.value_or(0); status != 0) return status;
-  return verdict_of(report) == Verdict::kIncomplete ? 2 : 0;
+  const Verdict verdict = verdict_of(report);
+  if (report.is_strict && verdict == Verdict::kFailing) return 1;
+  return verdict == Verdict::kIncomplete ? 2 : 0;
 }
 
 }  // namespace whynan::diagnose

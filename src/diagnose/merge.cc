@@ -123,6 +123,7 @@ ReportData merge_parts(std::span<const ReportData> parts) {
       if (std::ranges::count(merged.remarks, remark) == 0) merged.remarks.push_back(remark);
     }
     merged.tables.insert(merged.tables.end(), part.tables.begin(), part.tables.end());
+    merged.pictures.insert(merged.pictures.end(), part.pictures.begin(), part.pictures.end());
     skipped_steps.insert(part.skipped_steps.begin(), part.skipped_steps.end());
     if (merged.capsule.empty()) merged.capsule = part.capsule;
   }

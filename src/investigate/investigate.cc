@@ -4,7 +4,9 @@
 
 #include "blame/ancestry.h"
 #include "blame/harm.h"
+#include "finding/names.h"
 #include "investigate/bench.h"
+#include "investigate/curves.h"
 #include "investigate/data.h"
 #include "investigate/repeats.h"
 #include "investigate/samples.h"
@@ -133,7 +135,11 @@ std::vector<Finding> investigate(Subject& subject, const Sighting& sighting,
   choose_origin(bench, origins, inquiry);
   follow_up(bench, history, inquiry);
   std::vector<Finding> findings = rules::judge(inquiry);
-  if (!findings.empty()) verify_fixes(bench, history, inquiry, findings.front());
+  if (findings.empty()) return findings;
+  Finding& top = findings.front();
+  verify_fixes(bench, history, inquiry, top);
+  const bool blew_up = inquiry.growth && kind_of(top.rule) == "divergence";
+  top.pictures = curves_of(history, blew_up ? std::optional(inquiry.growth->onset) : std::nullopt);
   return findings;
 }
 

@@ -76,7 +76,7 @@ class WatchedProcess:
         self._write_facts(error)
 
     def _publish(self, report: _core.Report) -> None:
-        self._write(REPORT_SUFFIX, report.to_json())
+        self._write(REPORT_SUFFIX, report.to_json_with_curves())
         self._write_facts()
 
     def _write_facts(self, error: BaseException | None = None) -> None:

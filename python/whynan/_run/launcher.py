@@ -14,7 +14,7 @@ from whynan._boot.facts import encodable
 from whynan._capsule.publishing import publish_capsule, require_capsule_path
 from whynan._options import Options
 from whynan._run import child
-from whynan._run.output import OutputFile, RefusedError, require_state_path, write_text
+from whynan._run.output import RefusedError, ReportFiles, require_state_path, write_text
 from whynan._run.results import read_processes
 
 _STDERR = 2
@@ -24,7 +24,7 @@ _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(_boot.__file__)), "s
 def run(request: _core.Run) -> int:
     """Gives the exit status. If a signal killed the script, this process dies of it too."""
     words = [os.fsdecode(word) for word in request.arguments]
-    json_file = OutputFile("the report", request.json_path, words) if request.json_path else None
+    files = ReportFiles(request.json_path, request.html_path, words)
 
     with child.signals_held() as mask:
         try:
@@ -34,12 +34,11 @@ def run(request: _core.Run) -> int:
                 require_state_path(request.state_path, words)
             report, code = _watch(_command_line(request.target, words), request, mask)
         except RefusedError as refused:
-            if json_file is not None:  # An earlier run's report must not pass for this one's.
-                json_file.write(_report_of_refusal(words[0], refused).to_json())
+            # An earlier run's report must not pass for this one's.
+            files.write(_report_of_refusal(words[0], refused))
             raise
         write_text(_STDERR, report.to_terminal(colour=_core.wants_colour(_STDERR)))
-        if json_file is not None:
-            json_file.write(report.to_json())
+        files.write(report)
 
     if code < 0 and report.exit_status != 1:
         child.die_of(-code)
@@ -79,6 +78,7 @@ def _watch(command: list[str], request: _core.Run, mask: set[int]) -> tuple[_cor
         code = child.wait_for(_start(command, _options_of(request, folder), mask))
         status, signal = (128 - code, child.signal_name(-code)) if code < 0 else (code, "")
         report = _core.conclude_run(read_processes(Path(folder)), status, signal)
+        request.adjust(report)
         publish_capsule(report, request.capsule_path)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

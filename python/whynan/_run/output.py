@@ -7,6 +7,10 @@ import stat
 from collections.abc import Sequence
 from contextlib import suppress
 
+from whynan import _core
+
+_HEAD_BYTES = 64
+
 
 class RefusedError(Exception):
     """A job that whynan cannot do, for a reason that the user can put right."""
@@ -57,6 +61,13 @@ class OutputFile:
                 os.unlink(self._partial)
             raise self._refusal(error.strerror or str(error)) from error
 
+    def refuse_all_but_a_report(self) -> None:
+        if self._is_stream:
+            return
+        with suppress(OSError), open(self._path, "rb") as file:
+            if not _core.is_replaceable(file.read(_HEAD_BYTES)):
+                raise self._refusal("it exists, and is not a report of whynan's")
+
     def _refuse_the_users_files(self, command: Sequence[str]) -> None:
         if any(_is_same_file(self._path, word) for word in command):
             raise self._refusal("it would overwrite a file that the command names")
@@ -68,6 +79,22 @@ class OutputFile:
 
     def _refusal(self, reason: str) -> RefusedError:
         return RefusedError(f"cannot write {self._what} to '{self._shown}': {reason}")
+
+
+class ReportFiles:
+    """Those of `--json` and `--html`. An empty path asks for none."""
+
+    def __init__(self, json_path: str, html_path: str, command: Sequence[str]) -> None:
+        self._json = OutputFile("the report", json_path, command) if json_path else None
+        self._html = OutputFile("the report", html_path, command) if html_path else None
+        if self._html is not None:
+            self._html.refuse_all_but_a_report()
+
+    def write(self, report: _core.Report) -> None:
+        if self._json is not None:
+            self._json.write(report.to_json())
+        if self._html is not None:
+            self._html.write(report.to_html())
 
 
 def require_state_path(path: str, command: Sequence[str]) -> None:
