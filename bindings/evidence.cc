@@ -132,9 +132,13 @@ void bind_ops(nb::module_& m) {
 void bind_evidence(nb::module_& m) {
   bind_values(m);
   bind_ops(m);
+  bind_record<StoredAt>(m, "StoredAt")
+      .def_rw("file", &StoredAt::file)
+      .def_rw("record", &StoredAt::record);
   bind_record<Batch>(m, "Batch")
       .def_rw("size", &Batch::size)
       .def_rw("samples", &Batch::samples)
+      .def_rw("records", &Batch::records)
       .def_rw("has_loader", &Batch::has_loader)
       .def_rw("reloadable", &Batch::reloadable)
       .def_rw("finite_when_loaded", &Batch::finite_when_loaded);

@@ -1,4 +1,4 @@
-"""Attaches the adapter when the user's program imports torch, and keeps what it reports."""
+"""Attaches an adapter for each framework that the program imports, and keeps what they report."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from whynan._adapter import Adapter
 from whynan._boot.facts import describe_error
 from whynan._boot.import_hook import ImportHook
 
-# Only the last one has an adapter attached, so nothing is ever hooked twice.
+_FRAMEWORKS = ("torch", "tensorflow")
+
+# Only the last one has adapters attached, so nothing is ever hooked twice.
 _open: list[Watcher] = []
 
 
 class Watcher:
-    """The `Host` of a watched process, or of a `watch()` block.
+    """Watches a whole process, or a `watch()` block.
 
     Opening one inside another detaches the outer one for as long as the inner one is open. The
     inner one then acts as it would alone, and its report becomes a part of the outer one's.
@@ -30,21 +32,19 @@ class Watcher:
     ) -> None:
         self._stop_error = stop_error
         self._on_publish = on_publish
-        self._hook = ImportHook("torch", self._attach)
-        self._adapter: Adapter | None = None
+        self._seats = [_Seat(self, framework) for framework in _FRAMEWORKS]
         self._finished_parts = _core.Report()
-        self._current_part = _core.Report()
         self._has_complained = False
 
     @property
     def report(self) -> _core.Report:
-        return _core.merge_parts([self._finished_parts, self._current_part])
+        return _core.merge_parts([self._finished_parts, *(seat.part for seat in self._seats)])
 
     def open(self) -> None:
         if _open:
             _open[-1]._detach(None)
         _open.append(self)
-        self._hook.arm()
+        self._arm()
 
     def close(self, error: BaseException | None) -> _core.Report:
         """`error` is what ended the user's code, if anything."""
@@ -56,16 +56,8 @@ class Watcher:
             if position > 0:
                 _open[position - 1]._add_part(self.report)
             if _open and position == len(_open):
-                _open[-1]._hook.arm()
+                _open[-1]._arm()
         return self.report
-
-    def publish(self, report: _core.Report) -> None:
-        self._current_part = report
-        self._announce()
-
-    def stop(self, report: _core.Report) -> NoReturn:
-        self.publish(report)
-        raise self._stop_error(self.report)
 
     def _announce(self) -> None:
         if self._on_publish is not None:
@@ -75,23 +67,13 @@ class Watcher:
         self._finished_parts = _core.merge_parts([self._finished_parts, part])
         self._announce()
 
-    def _attach(self) -> None:
-        try:
-            self._adapter = importlib.import_module("whynan._torch").attach(self)
-        except Exception as fault:
-            self._record_fault("the training", "whynan could not attach to torch", fault)
+    def _arm(self) -> None:
+        for seat in self._seats:
+            seat.hook.arm()
 
     def _detach(self, error: BaseException | None) -> None:
-        self._hook.disarm()
-        adapter, self._adapter = self._adapter, None
-        if adapter is None:
-            return
-        try:
-            self._current_part = adapter.finish(error)
-        except Exception as fault:
-            self._record_fault("the end of the training", "whynan could not finish", fault)
-        part, self._current_part = self._current_part, _core.Report()
-        self._add_part(part)
+        for seat in self._seats:
+            seat.detach(error)
 
     def _record_fault(self, what: str, failure: str, fault: Exception) -> None:
         why = f"{failure}: {describe_error(fault)}"
@@ -102,3 +84,41 @@ class Watcher:
         part = _core.Report()
         part.skip(what, why, unchecked=True)
         self._add_part(part)
+
+
+class _Seat:
+    """The `Host` of one framework's adapter."""
+
+    def __init__(self, watcher: Watcher, framework: str) -> None:
+        self.hook = ImportHook(framework, self._attach)
+        self.part = _core.Report()
+        self._watcher = watcher
+        self._framework = framework
+        self._adapter: Adapter | None = None
+
+    def publish(self, report: _core.Report) -> None:
+        self.part = report
+        self._watcher._announce()
+
+    def stop(self, report: _core.Report) -> NoReturn:
+        self.publish(report)
+        raise self._watcher._stop_error(self._watcher.report)
+
+    def detach(self, error: BaseException | None) -> None:
+        self.hook.disarm()
+        adapter, self._adapter = self._adapter, None
+        if adapter is None:
+            return
+        try:
+            self.part = adapter.finish(error)
+        except Exception as fault:
+            self._watcher._record_fault("the end of the training", "whynan could not finish", fault)
+        part, self.part = self.part, _core.Report()
+        self._watcher._add_part(part)
+
+    def _attach(self) -> None:
+        try:
+            self._adapter = importlib.import_module(f"whynan._{self._framework}").attach(self)
+        except Exception as fault:
+            failure = f"whynan could not attach to {self._framework}"
+            self._watcher._record_fault("the training", failure, fault)

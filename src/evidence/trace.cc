@@ -20,6 +20,12 @@ bool is_within(int id, std::size_t count) {
 
 }  // namespace
 
+bool Batch::knows_samples(const std::vector<int>& rows) const {
+  return !samples.empty() && std::ranges::all_of(rows, [this](int row) {
+    return samples.at(static_cast<std::size_t>(row)) >= 0;
+  });
+}
+
 const Op* Trace::producer_of(ValueId id) const {
   const auto& producer = value(id).producer;
   return producer ? &op(*producer) : nullptr;

@@ -11,12 +11,22 @@
 
 namespace whynan {
 
+// Where a sample is kept.
+struct StoredAt {
+  std::string file{};       // Empty when unknown.
+  std::int64_t record = 0;  // From 0, within the file.
+};
+
 struct Batch {
   int size = 0;
-  std::vector<std::int64_t> samples{};  // Dataset indices by row; empty when unknown.
-  bool has_loader = false;              // Code that the trace does not show has worked on it.
+  // Dataset indices by row, negative for a row whose index is unknown; empty when all are.
+  std::vector<std::int64_t> samples{};
+  std::vector<StoredAt> records{};  // By row; empty when unknown.
+  bool has_loader = false;          // Code that the trace does not show has worked on it.
   bool reloadable = false;
   bool finite_when_loaded = false;
+
+  bool knows_samples(const std::vector<int>& rows) const;
 };
 
 // A result that is known both from the failing step and from its repeat.

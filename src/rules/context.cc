@@ -71,7 +71,7 @@ void add_samples(const Batch& batch, const std::vector<int>& rows, Finding& find
   if (finding.where.empty()) finding.where.emplace_back();
   finding.facts.emplace_back("batch_size", std::int64_t{batch.size});
   finding.facts.emplace_back("bad_samples", static_cast<std::int64_t>(rows.size()));
-  if (batch.samples.empty()) {
+  if (!batch.knows_samples(rows)) {
     finding.facts.emplace_back("row", std::int64_t{rows.front()});
     return;
   }
@@ -83,6 +83,11 @@ void add_samples(const Batch& batch, const std::vector<int>& rows, Finding& find
     } else {
       finding.where.push_back({.sample = sample, .note = "likewise"});
     }
+    if (batch.records.empty()) continue;
+    const StoredAt& stored = batch.records.at(static_cast<std::size_t>(rows[i]));
+    if (stored.file.empty()) continue;
+    finding.where.push_back(
+        {.file = stored.file, .record = stored.record, .note = "where the sample is stored"});
   }
 }
 

@@ -42,7 +42,7 @@ std::string name_samples(const Batch& batch, const std::vector<int>& rows) {
   if (rows.size() > kNamed && static_cast<int>(rows.size()) == batch.size) {
     return "every sample of the batch";
   }
-  const bool has_ids = !batch.samples.empty();
+  const bool has_ids = batch.knows_samples(rows);
   std::string text = has_ids ? "sample" : "row";
   text += rows.size() > 1 ? "s " : " ";
   for (std::size_t i = 0; i < std::min(rows.size(), kNamed); ++i) {
@@ -84,7 +84,8 @@ Place place_of(const Trace& trace, const Op& op, std::string note) {
 void relate(Finding& finding, Place place) {
   const auto is_same = [&](const Place& other) {
     return other.file == place.file && other.line == place.line && other.excerpt == place.excerpt &&
-           other.module == place.module && other.op == place.op && other.tensor == place.tensor;
+           other.module == place.module && other.tensor == place.tensor &&
+           (other.op == place.op || other.note == place.note);
   };
   if (std::ranges::none_of(finding.where, is_same)) finding.where.push_back(std::move(place));
 }

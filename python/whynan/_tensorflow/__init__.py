@@ -1,1 +1,18 @@
-"""The adapter for TensorFlow and Keras."""
+"""The adapter for TensorFlow and Keras. It records and runs experiments; the core judges.
+
+Eager ops, calls of a `tf.function` and runs of a session all become a `step`: a `program` of plain
+ops, its inputs, and the variables as it found them. While training is healthy, `watch` looks at
+each step's losses and weights. On a bad one, `subject` has the `interpreter` run the program op by
+op on copies, as often as the core asks.
+"""
+
+from __future__ import annotations
+
+from whynan._adapter import Adapter, Host
+
+
+def attach(host: Host) -> Adapter:
+    # Imported late, so that `op_table` can be read without TensorFlow.
+    from whynan._tensorflow.adapter import TensorFlowAdapter
+
+    return TensorFlowAdapter(host)

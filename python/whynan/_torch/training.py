@@ -7,9 +7,9 @@ from typing import Any, Callable
 import torch
 
 from whynan._core import Harm, Report
+from whynan._growth import GrowthWatch
 from whynan._options import Options
 from whynan._torch.dropping import Dropper
-from whynan._torch.growth import GrowthWatch
 from whynan._torch.incident import Incident
 from whynan._torch.last_good import LastGood
 from whynan._torch.loading import Loads

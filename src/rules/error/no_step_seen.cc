@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <string>
 
@@ -18,8 +19,9 @@ evaluation batch. That says nothing about the model, so the verdict is
 `incomplete`.
 
 The usual reasons:
-- The code never imports torch, or trains with Keras, TensorFlow or JAX, which
-  whynan does not watch.
+- The code imports neither PyTorch nor TensorFlow, or trains with JAX, which
+  whynan does not watch. Keras is watched on its TensorFlow and PyTorch back
+  ends.
 - It left before its first batch: an empty data set, a finished checkpoint.
 - whynan did not reach the process that trains. It gets there through
   PYTHONPATH, which `python -I`, `-S` and `-E` ignore, and which a shell script,
@@ -37,8 +39,8 @@ struct Reason {
   std::string fix;
 };
 
-bool imported_torch(const Process& process) {
-  return std::ranges::count(process.frameworks, "torch") > 0;
+bool is_watched(const std::string& framework) {
+  return framework == "torch" || framework == "tensorflow";
 }
 
 Reason likeliest_reason(std::span<const Process> processes) {
@@ -48,31 +50,38 @@ Reason likeliest_reason(std::span<const Process> processes) {
         "cleared environment or a replaced PYTHONPATH",
         "start the training script itself with `whynan run`, or keep PYTHONPATH as it is given"};
   }
-  std::set<std::string> unwatched;
+  std::set<std::string> imported;
   for (const Process& process : processes) {
     if (!process.load_error.empty()) {
       return {fmt::format("{} cannot import whynan: {}", process.python, process.load_error),
               "install whynan into that Python, which must be 3.9 or newer"};
     }
-    unwatched.insert(process.frameworks.begin(), process.frameworks.end());
+    imported.insert(process.frameworks.begin(), process.frameworks.end());
   }
-  unwatched.erase("torch");
-  if (!unwatched.empty()) {
-    return {fmt::format("the code imported {}, but whynan watches only PyTorch",
-                        fmt::join(unwatched, " and ")),
-            ""};
+  std::set<std::string> watched;
+  std::ranges::copy_if(imported, std::inserter(watched, watched.end()), is_watched);
+  // Keras only stands for its back end, if that is known.
+  if (imported.size() > 1) imported.erase("keras");
+  std::erase_if(imported, is_watched);
+  if (!imported.empty()) {
+    return {fmt::format("the code imported {}, but whynan watches only PyTorch and TensorFlow",
+                        fmt::join(imported, " and ")),
+            "if the model is written in Keras, run it with KERAS_BACKEND=tensorflow"};
   }
-  if (std::ranges::none_of(processes, imported_torch)) {
-    return {"torch was never imported in a process that whynan reached",
+  if (watched.empty()) {
+    return {"TensorFlow or torch was never imported in a process that whynan reached",
             "if another process does the training, start that one with `whynan run`"};
   }
+  const std::string names = fmt::format("{}", fmt::join(watched, " and "));
   if (std::ranges::any_of(processes, [](const Process& process) {
-        return imported_torch(process) && !process.exited_in_order;
+        return std::ranges::any_of(process.frameworks, is_watched) && !process.exited_in_order;
       })) {
-    return {"a process imported torch, but was killed or left by `os._exit` before it reported",
+    return {fmt::format(
+                "a process imported {}, but was killed or left by `os._exit` before it reported",
+                names),
             "let the process that trains return, or leave by `sys.exit`"};
   }
-  return {"torch was imported, but no model was seen to run on a batch",
+  return {fmt::format("the code imported {}, but no model was seen to train or evaluate", names),
           "check that the loop has batches to run on, and epochs left to do"};
 }
 

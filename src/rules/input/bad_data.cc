@@ -21,6 +21,7 @@ void add_earlier_faults(const Sighting& sighting, Finding& finding) {
 void note_product_with_zero(const Trace& trace, const blame::Origin& origin, Finding& finding) {
   for (const OpId id : origin.path) {
     const Op& op = trace.op(id);
+    if (op.op_class == OpClass::kContract) return;  // It has spread beyond what a mask is for.
     if (op.op_class != OpClass::kMultiply || op.phase == Phase::kBackward) continue;
     const auto is_a_mask = [&](const Operand& input) {
       return input.witness == 0.0 && trace.value(input).is_indicator();

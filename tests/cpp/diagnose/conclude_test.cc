@@ -161,6 +161,10 @@ TEST(Conclude, NoStepSeenSaysWhy) {
   EXPECT_THAT(text_of({{.frameworks = {"torch"}}}), HasSubstr("os._exit"));
   EXPECT_THAT(text_of({{.frameworks = {"torch"}, .exited_in_order = true}}),
               HasSubstr("no model was seen"));
+  EXPECT_THAT(text_of({{.frameworks = {"keras", "tensorflow"}, .exited_in_order = true}}),
+              HasSubstr("imported tensorflow, but no model"));
+  EXPECT_THAT(text_of({{.frameworks = {"keras", "tensorflow", "jax"}}}),
+              AllOf(HasSubstr("imported jax,"), HasSubstr("KERAS_BACKEND")));
 }
 
 TEST(Conclude, OnlyAPythonThatUsedTorchSpoilsARunByFailingToLoadWhynan) {

@@ -57,6 +57,20 @@ class StepRules : public testing::Test, protected TraceBuilder {
   Sighting& sighting = inquiry.sighting;
 };
 
+TEST_F(StepRules, ASampleIsNamedWithItsRecordOrElseByItsRow) {
+  const ValueId root = op("sqrt", {field("x", {1, -1})}, {1, kNan});
+  trace.batches[0].records = {{"a.tfrecord", 7}, {"b.tfrecord", 0}};
+  inquiry.samples = blame::Rows{0, {1}, true};
+  const Place stored = cause_of(root).where.back();
+  EXPECT_EQ(stored.file, "b.tfrecord");
+  EXPECT_EQ(stored.record, 0);
+
+  trace.batches[0].samples[1] = -1;
+  const Finding finding = cause_of(root);
+  EXPECT_EQ(finding.where.at(0).sample, std::nullopt);
+  EXPECT_EQ(fact<std::int64_t>(finding, "row"), 1);
+}
+
 TEST_F(StepRules, AFindingSaysWhereAndWhenAndToWhichSamples) {
   sighting.epoch = 2;
   sighting.rank = 1;

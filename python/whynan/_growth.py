@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Callable
 
 from whynan import _core
-from whynan._torch.modules import is_due
 
 _WILD = 10  # Times the first loss.
 _EAGER_LOOKS = 32
@@ -28,7 +27,7 @@ class GrowthWatch:
             self._bar, self.is_wild = _WILD * loss, False
         elif self._warn is not None:
             self._wild_steps += 1
-            if self._wild_steps <= _EAGER_LOOKS or is_due(self._wild_steps, _LOOK_INTERVAL):
+            if self._wild_steps <= _EAGER_LOOKS or self._wild_steps % _LOOK_INTERVAL == 0:
                 warning = _core.warn_of_growth(history)
                 if warning is not None:
                     warn, self._warn = self._warn, None

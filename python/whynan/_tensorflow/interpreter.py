@@ -1,0 +1,310 @@
+"""Runs a step op by op, on copies of its variables, and steps into calls, branches and loops."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from whynan._core import Provenance
+from whynan._tensorflow import private, variable_ops
+from whynan._tensorflow.private import Attributes, Tensor
+from whynan._tensorflow.program import (
+    CALL,
+    GraphNode,
+    Mark,
+    Node,
+    Program,
+    Slot,
+    fetches_data,
+    is_random,
+    may_refuse,
+    reads_variables,
+    writes_variables,
+)
+from whynan._tensorflow.step import Step
+from whynan._tensorflow.variables import Key, Variable
+
+_ALIASES = frozenset({"Identity", "IdentityN", "RefIdentity", "Snapshot", "LoopCond"})
+_CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+_GRAPH_VARIABLES = frozenset({"VariableV2", "Variable", "VarHandleOp"})
+_OWN_SEEDS = random.Random(0)
+
+
+class CannotRepeatError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Datum:
+    """A tensor of the repeat."""
+
+    tensor: Tensor
+    provenance: Provenance = Provenance.COMPUTED
+    name: str = ""
+    maker: Node | None = None
+    inputs: Sequence[Datum] = ()
+    entry: Any = None  # Names it among the step's inputs.
+    literal: float | None = None
+    follows_gradient: bool = False
+    id: int | None = None  # In the trace.
+
+
+@dataclass(eq=False)
+class Cell:
+    """A variable of the repeat."""
+
+    key: Key
+    variable: Variable
+    datum: Datum | None
+
+
+@dataclass
+class Outcome:
+    losses: list[Datum] = field(default_factory=list)
+    gradients: list[tuple[Cell, Datum]] = field(default_factory=list)
+    error: Exception | None = None
+    failed: Node | None = None
+
+
+Scope = dict[Slot, Any]  # Of a `Datum` or a `Cell`. A branch that was not taken leaves none.
+
+
+class Interpreter:
+    def __init__(self, step: Step, spare_draws: dict[Any, list[Tensor]] | None = None) -> None:
+        """`spare_draws` keeps what had to be drawn anew, so that the next repeat gets the same."""
+        self.step = step
+        self.cells: dict[Key, Cell] = {}
+        self.outcome = Outcome()
+        self.runs_checks = False
+        self.spare_draws = {} if spare_draws is None else spare_draws
+        self._turns: Counter[Any] = Counter()
+
+    def play(self) -> Outcome:
+        step = self.step
+        try:
+            scope = {slot: self.take_in(slot, item) for slot, item in step.given.items()}
+            self._run(step.program, scope, step.draws)
+        except (tf.errors.OpError, CannotRepeatError) as error:
+            self.outcome.error = error
+        return self.outcome
+
+    def call(self, program: Program, inputs: Sequence[Any], draws: Any = None) -> list[Any]:
+        scope: Scope = dict(zip(program.inputs, inputs))
+        self._run(program, scope, draws or {})
+        return [scope[slot] for slot in program.outputs]
+
+    def enter(self, datum: Datum) -> Datum:
+        """Sees each tensor that no op of the step computes."""
+        return datum
+
+    def execute(self, node: Node, inputs: list[Datum]) -> list[Datum]:
+        """Sees each op that computes. A variable comes as its value, and goes as its new one."""
+        results = self.compute(node, [each.tensor for each in inputs], node.attributes)
+        is_late = any(each.follows_gradient for each in inputs)
+        return [
+            Datum(each, maker=node, inputs=inputs, follows_gradient=is_late) for each in results
+        ]
+
+    def compute(self, node: Node, inputs: list[Tensor], attributes: Attributes) -> list[Tensor]:
+        if writes_variables(node.type) or reads_variables(node.type):
+            return variable_ops.compute(node.type, inputs, attributes, len(node.outputs))
+        return private.run_op(node.type, inputs, attributes, len(node.outputs))
+
+    def derived(self, mark: Mark, position: int, scope: Scope) -> None:
+        """Sees each gradient of a variable as soon as it is in `scope`."""
+
+    def cell_of(self, source: Any, scope: Scope) -> Cell:
+        cell: Cell = self._cell(source._id) if private.is_eager(source) else scope[source]
+        return cell
+
+    def _cell(self, key: Key) -> Cell:
+        if key not in self.cells:
+            variable, datum = self.step.store.describe(key), None
+            if key in self.step.variables:
+                provenance = Provenance.PARAMETER if variable.is_trainable else Provenance.BUFFER
+                tensor = tf.convert_to_tensor(self.step.variables[key])
+                datum = self.enter(Datum(tensor, provenance, variable.name))
+            self.cells[key] = Cell(key, variable, datum)
+        return self.cells[key]
+
+    def take_in(self, slot: Slot, item: Any) -> Datum | Cell:
+        tensor = tf.convert_to_tensor(item)
+        if tensor.dtype == tf.resource and tensor._id in self.step.store:
+            return self._cell(tensor._id)
+        provenance = Provenance.DATA if tensor.shape.rank else Provenance.CONSTANT
+        if slot in self.step.carried:
+            provenance = Provenance.CARRIED
+        return self.enter(Datum(tensor, provenance, entry=slot))
+
+    def _run(self, program: Program, scope: Scope, draws: dict[Any, list[Any]]) -> None:
+        losses = {slot for mark in program.marks for slot in mark.losses}
+        gradients: dict[Slot | None, list[tuple[Mark, int]]] = {}
+        for mark in program.marks:
+            for position, slot in enumerate(mark.gradients):
+                gradients.setdefault(slot, []).append((mark, position))
+        for node in program.nodes:
+            if node.outputs and all(slot in scope for slot in node.outputs):
+                continue
+            for slot, result in zip(node.outputs, self._visit(node, scope, draws)):
+                if result is None or slot in scope:
+                    continue
+                scope[slot] = result
+                if slot in losses:
+                    self.outcome.losses.append(result)
+                for mark, position in gradients.get(slot, ()):
+                    self.derived(mark, position, scope)
+                    scope[slot].follows_gradient = True
+                    cell = self.cell_of(mark.sources[position], scope)
+                    self.outcome.gradients.append((cell, scope[slot]))
+
+    def _visit(self, node: Node, scope: Scope, draws: dict[Any, list[Any]]) -> Sequence[Any]:
+        kind = node.type
+        if kind in ("Merge", "RefMerge"):
+            live = [(scope[slot], i) for i, slot in enumerate(node.inputs) if slot in scope]
+            return [live[0][0], Datum(tf.constant(live[0][1]))] if live else []
+        if self._is_dead(node, scope):
+            return []
+        if node.key in draws:
+            return self._drawn(node, draws[node.key])
+        if fetches_data(kind):
+            return self._drawn(node, self.fetch(node))
+        inputs = [scope[slot] for slot in node.inputs]
+        if kind in _GRAPH_VARIABLES:
+            return [self._cell(node.outputs[0])]
+        if kind == "Const":
+            return [self._constant(node)]
+        if kind in ("Placeholder", "NoOp") or (kind in _CHECKS and not self.runs_checks):
+            return inputs[:1]
+        if kind in ("Switch", "RefSwitch"):
+            return [None, inputs[0]] if self._value(inputs[1]).tensor else [inputs[0], None]
+        if kind in ("Enter", "RefEnter"):
+            raise CannotRepeatError("it holds a `while_loop` of TensorFlow 1")
+        if kind in _ALIASES or kind == "PlaceholderWithDefault":
+            return [self._value(inputs[0])] if _reads_reference(node) else inputs
+        if kind in ("IsVariableInitialized", "VarIsInitializedOp"):
+            return [Datum(tf.constant(True), Provenance.CONSTANT)]
+        if kind.startswith(("Collective", "Nccl", "Horovod")):
+            return self._alone(kind, inputs)
+        if kind == "ReadVariableOp":
+            return [self._value(inputs[0])]
+        if writes_variables(kind):
+            return self._write(node, inputs)
+        called = self._step_into(node, inputs)
+        if called is not None:
+            return called
+        if not node.outputs and kind != "Assert":
+            return []  # It prints, writes a summary or changes a table.
+        data = [self._value(each) for each in inputs]
+        if is_random(kind):
+            return self._drawn(node, self._draw_anew(node, data))
+        return self._execute(node, data)
+
+    def _alone(self, kind: str, inputs: list[Any]) -> list[Any]:
+        """The other replicas do not repeat the step, so it would wait for them for ever."""
+        if "reduce" not in kind.lower():
+            raise CannotRepeatError("it exchanges tensors with other replicas")
+        return inputs[:1]
+
+    def _is_dead(self, node: Node, scope: Scope) -> bool:
+        """In a graph of TensorFlow 1, the ops of a branch depend on an output of its Switch."""
+        if not isinstance(node, GraphNode):
+            return False
+        branch = node.op._control_flow_context
+        pivot = getattr(branch, "pivot", None)
+        is_in_branch = pivot is not None and branch.IsCondContext() and pivot.op is not node.op
+        if is_in_branch and node.type != "Switch" and branch.pivot.name not in scope:
+            return True
+        is_cut = node.key in self.step.draws or fetches_data(node.type)
+        return not is_cut and any(slot not in scope for slot in node.inputs)
+
+    def _execute(self, node: Node, data: list[Datum]) -> list[Datum]:
+        try:
+            return self.execute(node, data)
+        except tf.errors.OpError as error:
+            self.outcome.failed = node
+            if self.runs_checks or may_refuse(node.type):
+                raise
+            raise CannotRepeatError(f"`{node.type}` does not run on its own") from error
+
+    def _value(self, item: Datum | Cell) -> Datum:
+        datum = item.datum if isinstance(item, Cell) else item
+        if datum is None:
+            raise CannotRepeatError("it reads a variable whose earlier value was not seen")
+        return datum
+
+    def _constant(self, node: Node) -> Datum:
+        assert isinstance(node, GraphNode)
+        tensor = node.constant
+        is_one_number = not tensor.shape.rank or not node.attributes["value"].tensor_content
+        provenance = Provenance.CONSTANT if is_one_number else Provenance.DATA
+        return self.enter(Datum(tensor, provenance, maker=node, literal=node.note.literal))
+
+    def _drawn(self, node: Node, items: Sequence[Any]) -> list[Datum]:
+        provenance = Provenance.OPAQUE if is_random(node.type) else Provenance.DATA
+        return [
+            self.enter(Datum(tf.convert_to_tensor(item), provenance, entry=(node.key, position)))
+            for position, item in enumerate(items)
+        ]
+
+    def _next_turn(self, node: Node) -> tuple[Any, int]:
+        self._turns[node.key] += 1
+        return node.key, self._turns[node.key]
+
+    def _draw_anew(self, node: Node, data: list[Datum]) -> list[Tensor]:
+        turn = self._next_turn(node)
+        if turn not in self.spare_draws:
+            # Ops with equal seeds share their generator, which the training must find as it was.
+            seeds = {"seed": _OWN_SEEDS.getrandbits(31), "seed2": _OWN_SEEDS.getrandbits(31)}
+            tensors = [each.tensor for each in data]
+            self.spare_draws[turn] = self.compute(node, tensors, {**node.attributes, **seeds})
+        return self.spare_draws[turn]
+
+    def fetch(self, node: Node) -> list[Tensor]:
+        raise CannotRepeatError("it takes batches from an iterator, which has moved on")
+
+    def _write(self, node: Node, inputs: list[Any]) -> list[Any]:
+        cells = [each for each in inputs if isinstance(each, Cell)]
+        if not cells:
+            raise CannotRepeatError("it writes to a variable that whynan does not know")
+        if node.type in ("Assign", "AssignVariableOp"):
+            cells[0].datum = self._value(inputs[1])
+            return cells[:1]
+        results = self._execute(node, [self._value(each) for each in inputs])
+        written = variable_ops.written_inputs(node.type, node.attributes)
+        for position, result in zip(written, results):
+            inputs[position].datum = result
+        return results[len(written) :] or cells[:1]
+
+    def _step_into(self, node: Node, inputs: list[Any]) -> list[Any] | None:
+        kind = node.type.removeprefix("Stateless")
+        if kind in (CALL, "PartitionedCall"):
+            return self.call(node.function("f"), inputs, node.draws)
+        if kind == "If":
+            branch = "then_branch" if inputs[0].tensor else "else_branch"
+            return self.call(node.function(branch), inputs[1:])
+        if kind == "Case":
+            count, chosen = len(node.attributes["branches"]), int(inputs[0].tensor)
+            chosen = chosen if 0 <= chosen < count else count - 1
+            return self.call(node.function("branches", chosen), inputs[1:])
+        if kind == "While":
+            condition, body = node.function("cond"), node.function("body")
+            while self.call(condition, inputs)[0].tensor:
+                inputs = self.call(body, inputs)
+            return inputs
+        if kind == "ReduceDataset":
+            raise CannotRepeatError("it loops over a dataset inside one `tf.function`")
+        if private.definition_of(node.type) is None:
+            return self.call(node.function(""), inputs)
+        return None
+
+
+def _reads_reference(node: Node) -> bool:
+    """Identity is how a graph of TensorFlow 1 reads a variable that is no resource."""
+    if not isinstance(node, GraphNode) or node.type != "Identity":
+        return False
+    return bool(node.op.inputs[0].dtype._is_ref_dtype)

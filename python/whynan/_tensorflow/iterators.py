@@ -1,0 +1,69 @@
+"""Remembers which datasets the program reads, and the last batch of each."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from whynan._patches import Function
+from whynan._tensorflow import private
+from whynan._tensorflow.hooks import Hooks
+
+_REMEMBERED = 3
+_OF_GRAPH = "_whynan_datasets"
+
+
+class Iterators:
+    def __init__(self, hooks: Hooks, on_error: Callable[[Any, Exception], None]) -> None:
+        self._hooks = hooks
+        self._on_error = on_error
+        self._recent: dict[int, tuple[Any, Any]] = {}
+        owned, old = private.iterator_ops.OwnedIterator, private.dataset_ops.DatasetV1
+        hooks.after(owned, "_create_iterator", lambda _, iterator, __: self._note(iterator, None))
+        for name in ("_next_internal", "get_next_as_optional"):
+            hooks.wrap(owned, name, self._noting_the_batch)
+        for name in ("_make_one_shot_iterator", "_make_initializable_iterator"):
+            hooks.before(old, name, lambda dataset, *_, **__: _note_in_graph(dataset))
+        hooks.before(
+            private.iterator_ops.Iterator,
+            "make_initializer",
+            lambda _, dataset, *__, **___: _note_in_graph(dataset),
+        )
+
+    def recent(self) -> list[tuple[Any, Any]]:
+        """Each dataset with its last element, or an Optional of it; the latest first."""
+        return list(self._recent.values())[::-1]
+
+    def _noting_the_batch(self, original: Function) -> Function:
+        def take(iterator: Any) -> Any:
+            try:
+                element = original(iterator)
+            except tf.errors.OpError as error:
+                if not isinstance(error, tf.errors.OutOfRangeError):
+                    self._hooks.tell(self._on_error, getattr(iterator, "_dataset", None), error)
+                raise
+            self._hooks.tell(self._note, iterator, element)
+            return element
+
+        return take
+
+    def _note(self, iterator: Any, element: Any) -> None:
+        dataset = getattr(iterator, "_dataset", None)
+        if dataset is None or not tf.executing_eagerly():
+            return
+        with self._hooks.lock:
+            _, earlier = self._recent.pop(id(dataset), (None, None))
+            self._recent[id(dataset)] = (dataset, earlier if element is None else element)
+            if len(self._recent) > _REMEMBERED:
+                del self._recent[next(iter(self._recent))]
+
+
+def _note_in_graph(dataset: Any) -> None:
+    if not tf.executing_eagerly():
+        datasets_of(tf.compat.v1.get_default_graph()).append((dataset, None))
+
+
+def datasets_of(graph: Any) -> list[tuple[Any, Any]]:
+    found: list[tuple[Any, Any]] = private.kept_on(graph, _OF_GRAPH, list)
+    return found

@@ -1,0 +1,304 @@
+"""Plays a whole step with a remedy, and derives it anew where a forward op has changed."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from whynan import _core
+from whynan._core import OpClass, PatchKind, Phase, Provenance
+from whynan._tensorflow import formulas, op_evidence, op_table, private, tensors
+from whynan._tensorflow.interpreter import Datum, Outcome, Scope
+from whynan._tensorflow.private import Attributes, Tensor
+from whynan._tensorflow.program import Mark, Node, writes_variables
+from whynan._tensorflow.step import Step
+from whynan._tensorflow.tracer import Repeat, Tracer
+
+_FRESH_DEVIATION = 0.02
+_MOST_OPS_IN_A_FORMULA = 12
+_OF_ONE_OPERAND: dict[PatchKind, Callable[[Tensor], Tensor]] = {
+    PatchKind.LOG_SOFTMAX: tf.nn.log_softmax,
+    PatchKind.LOG_SIGMOID: tf.math.log_sigmoid,
+    PatchKind.LOG_SIGMOID_OF_NEGATIVE: lambda x: tf.math.log_sigmoid(-x),
+    PatchKind.SOFTPLUS: tf.nn.softplus,
+    PatchKind.EXP_OF_HALF: lambda x: tf.exp(0.5 * x),
+    PatchKind.SIGMOID_OF_NEGATIVE: lambda x: tf.sigmoid(-x),
+}
+_ON_AN_OPERAND = (
+    PatchKind.CLAMP, PatchKind.SHIFT, PatchKind.SHIFT_DIAGONAL, PatchKind.ZERO_NON_FINITE,
+)  # fmt: skip
+
+
+class RefusedError(Exception):
+    """The change cannot be made in this step."""
+
+
+@dataclass
+class Use:
+    """A patch, in the terms of the program."""
+
+    patch: _core.Patch
+    node: Node
+    position: int  # Of the operand, among all the node's inputs.
+    start: Node | None  # Where the formula begins.
+    types: list[Any]  # Of the node's inputs.
+    # For each time that it was made, the data from the formula's first result to the op's input.
+    paths: list[list[Datum]] = field(default_factory=list)
+    is_made: bool = False
+
+    @classmethod
+    def of(cls, patch: _core.Patch, unchanged: Tracer) -> Use:
+        node, inputs, operands = unchanged.calls[patch.op]
+        operand = operands[patch.operand] if patch.operand < len(operands) else None
+        if operand not in inputs and patch.kind in _ON_AN_OPERAND:
+            raise RefusedError
+        start = None if patch.from_op is None else unchanged.calls[patch.from_op][0]
+        position = inputs.index(operand) if operand in inputs else 0
+        return cls(patch, node, position, start, [each.tensor.dtype for each in inputs])
+
+
+def _is_like(node: Node, other: Node) -> bool:
+    """Both come from one expression of the program."""
+    is_same_op = node.type == other.type and node.note.phase is not Phase.BACKWARD
+    return is_same_op and (node.note.site, node.note.phase) == (other.note.site, other.note.phase)
+
+
+class Attempt(Repeat):
+    def __init__(
+        self,
+        step: Step,
+        experiment: _core.Experiment,
+        spare_draws: dict[Any, list[Tensor]],
+        replaced: dict[Any, Tensor],
+        uses: Sequence[Use],
+    ) -> None:
+        super().__init__(step, experiment, spare_draws, replaced)
+        self._uses = uses
+        self._derives_anew = bool(uses) or experiment.use_batch_statistics
+        self._tape = tf.GradientTape(persistent=True)
+        self._is_taping = False
+        self._gradients: dict[int, list[Any]] = {}
+        self._has_changed_a_setting = False
+        self._widened_in: str | None = None
+
+    def play(self) -> Outcome:
+        self._is_taping = True
+        with private.taping(), self._tape:
+            outcome = super().play()
+        if outcome.losses and not outcome.gradients and outcome.error is None:
+            self._derive_all(outcome)
+        has_setting = self.experiment.use_batch_statistics or self.experiment.optimizer_settings
+        has_missed_it = has_setting and not self._has_changed_a_setting
+        if has_missed_it or not all(use.is_made for use in self._uses):
+            raise RefusedError
+        return outcome
+
+    def _derive_all(self, outcome: Outcome) -> None:
+        """For a step that took no gradients itself."""
+        cells = [each for each in self.cells.values() if each.variable.is_trainable and each.datum]
+        weights = [self._value(each).tensor for each in cells]
+        gradients = self._tape.gradient([each.tensor for each in outcome.losses], weights)
+        outcome.gradients = [
+            (cell, Datum(tf.convert_to_tensor(gradient)))
+            for cell, gradient in zip(cells, gradients)
+            if gradient is not None
+        ]
+
+    def enter(self, datum: Datum) -> Datum:
+        datum = super().enter(datum)
+        is_state = datum.provenance in (Provenance.PARAMETER, Provenance.BUFFER)
+        if is_state and self.experiment.initialise_bad_state and tensors.is_bad(datum.tensor):
+            datum.tensor = _fresh(datum)
+        if is_state:
+            self._follow(datum)
+        return datum
+
+    def _follow(self, state: Datum) -> None:
+        if self._is_taping and state.tensor.dtype.is_floating:
+            self._tape.watch(state.tensor)
+
+    def execute(self, node: Node, inputs: list[Datum]) -> list[Datum]:
+        if self._derives_anew and node.note.is_own_derivative:
+            raise RefusedError  # A tape would not know of it.
+        changed, result = list(inputs), None
+        for use in self._uses:
+            if _is_like(node, use.node):
+                use.is_made = True
+                result = self._apply(use, node, changed)
+        if self._adds_optimizers_epsilon(node, inputs):
+            epsilon = self.experiment.optimizer_settings["eps"]
+            changed[1] = Datum(tf.constant(epsilon, inputs[1].tensor.dtype))
+            self._has_changed_a_setting = True
+        if self.experiment.use_batch_statistics and result is None:
+            result = self._with_batch_statistics(node, inputs)
+        if result is not None:
+            others = super().execute(node, inputs)[1:] if len(node.outputs) > 1 else []
+            return [Datum(result, maker=node, inputs=inputs), *others]
+        results = super().execute(node, changed)
+        for each in results if writes_variables(node.type) else ():
+            self._follow(each)
+        return results
+
+    def _adds_optimizers_epsilon(self, node: Node, inputs: list[Datum]) -> bool:
+        is_in_update = node.type == "AddV2" and node.note.phase is Phase.UPDATE
+        if "eps" not in self.experiment.optimizer_settings or not is_in_update:
+            return False
+        term = inputs[1].tensor
+        is_constant = inputs[1].provenance is Provenance.CONSTANT and term.dtype.is_floating
+        return is_constant and bool(tf.reduce_all(term == float(self.step.optimizer.epsilon)))
+
+    def compute(self, node: Node, inputs: list[Tensor], attributes: Attributes) -> list[Tensor]:
+        if self._widened_in is not None and not self.experiment.widen:
+            inputs, attributes = self._with_fitting_types(node, inputs, attributes)
+        return super().compute(node, inputs, attributes)
+
+    def derived(self, mark: Mark, position: int, scope: Scope) -> None:
+        """The recorded backward pass belongs to the old formula, so the tape replaces it."""
+        if not self._derives_anew:
+            return
+        with private.record.stop_recording():
+            if id(mark) not in self._gradients:
+                sources = [self._value(self.cell_of(each, scope)).tensor for each in mark.sources]
+                losses = [scope[slot].tensor for slot in mark.losses]
+                self._gradients[id(mark)] = self._tape.gradient(losses, sources)
+            slot, found = mark.gradients[position], self._gradients[id(mark)][position]
+            if found is None:
+                found = tf.zeros_like(scope[slot].tensor)
+            elif slot in mark.rows and mark.rows[slot] in scope:
+                found = tf.gather(tf.convert_to_tensor(found), scope[mark.rows[slot]].tensor)
+            elif slot in mark.rows:
+                found = found.values
+            scope[slot] = Datum(tf.convert_to_tensor(found))
+
+    def _apply(self, use: Use, node: Node, inputs: list[Datum]) -> Tensor | None:
+        """Gives the op's result, or else changes `inputs`."""
+        patch, x = use.patch, inputs[use.position].tensor
+        if patch.kind in _ON_AN_OPERAND:
+            inputs[use.position] = Datum(_changed_operand(patch, x))
+            return None
+        if patch.kind is PatchKind.WIDEN:
+            self._widened_in = node.note.module
+            inputs[:] = [Datum(_as_float32(each.tensor)) for each in inputs]
+            return None
+        if patch.kind is PatchKind.GUARDED_MEAN and node.type == "Mean":
+            x, axes = inputs[0].tensor, inputs[1].tensor
+            total = tf.reduce_sum(x, axes, keepdims=node.attributes["keep_dims"])
+            return total / max(x.shape.num_elements() // max(total.shape.num_elements(), 1), 1)
+        if use.start is None:
+            raise RefusedError
+        path = _path_from(use.start, inputs)
+        use.paths.append(path)
+        result = self._stable_form(patch.kind, node, inputs, path)
+        expected = tf.broadcast_static_shape(inputs[0].tensor.shape, inputs[-1].tensor.shape)
+        if result.shape != expected:
+            raise RefusedError
+        return tf.cast(result, inputs[0].tensor.dtype)
+
+    def _stable_form(
+        self, kind: PatchKind, node: Node, inputs: list[Datum], path: list[Datum]
+    ) -> Tensor:
+        x = path[0].inputs[0].tensor
+        if kind in (PatchKind.LOG_SUM_EXP, PatchKind.SOFTMAX):
+            total = sum_in(
+                path if kind is PatchKind.LOG_SUM_EXP else _path_from(path[0].maker, inputs[1:])
+            )
+            assert total.maker is not None
+            keeps = total.maker.attributes["keep_dims"]
+            normaliser = tf.reduce_logsumexp(x, total.inputs[1].tensor, keepdims=keeps)
+            if kind is PatchKind.SOFTMAX:
+                return tf.exp(x - tf.reshape(normaliser, inputs[1].tensor.shape))
+            return tf.reshape(normaliser, inputs[0].tensor.shape)
+        result = _OF_ONE_OPERAND[kind](x)
+        if kind is PatchKind.SIGMOID_OF_NEGATIVE and len(inputs) == 2:
+            return inputs[0].tensor * result
+        for datum in path[1:]:  # A softmax along an inner axis is transposed back.
+            maker = datum.maker
+            if maker is not None and op_table.op_class(maker.type) is OpClass.MOVE:
+                rest = [each.tensor for each in datum.inputs[1:]]
+                result = self.compute(
+                    maker, [tf.cast(result, datum.tensor.dtype), *rest], maker.attributes
+                )[0]
+        return result
+
+    def _with_fitting_types(
+        self, node: Node, inputs: list[Tensor], attributes: Attributes
+    ) -> tuple[list[Tensor], Attributes]:
+        """The wider result stays wide to the end of its layer."""
+        narrow = attributes.get("SrcT", attributes.get("T"))
+        if narrow not in tensors.HALVES or all(each.dtype != tf.float32 for each in inputs):
+            return inputs, attributes
+        if node.note.module == self._widened_in or node.type == "Cast":
+            return op_evidence.retyped(inputs, attributes, tensors.HALVES, tf.float32)
+        arguments = private.input_definitions(node.type, attributes)
+        return [
+            tf.cast(each, narrow) if argument.type_attr == "T" else each
+            for each, argument in zip(inputs, arguments)
+        ], attributes
+
+    def _with_batch_statistics(self, node: Node, inputs: list[Datum]) -> Tensor | None:
+        if (
+            op_table.op_class(node.type) is OpClass.BATCH_NORM
+            and not node.attributes["is_training"]
+        ):
+            x, scale, offset = (each.tensor for each in inputs[:3])
+            self._has_changed_a_setting = True
+            layout, epsilon = node.attributes["data_format"], node.attributes["epsilon"]
+            return tf.compat.v1.nn.fused_batch_norm(
+                x, scale, offset, epsilon=epsilon, data_format=layout
+            )[0]
+        norm = formulas.stored_normalisation(node, inputs)
+        if norm is None:
+            return None
+        self._has_changed_a_setting = True
+        x, shape = norm.x.tensor, norm.mean.tensor.shape.as_list()
+        axes = [i for i, size in enumerate([1] * (x.shape.rank - len(shape)) + shape) if size == 1]
+        mean, variance = tf.nn.moments(x, axes, keepdims=True)
+        offset, scale = (each and each.tensor for each in (norm.offset, norm.scale))
+        return tf.nn.batch_normalization(x, mean, variance, offset, scale, norm.epsilon.tensor)
+
+
+def sum_in(path: Sequence[Datum]) -> Datum:
+    for datum in path:
+        if datum.maker is not None and datum.maker.type == "Sum":
+            return datum
+    raise RefusedError
+
+
+def _path_from(start: Node | None, inputs: Sequence[Datum]) -> list[Datum]:
+    paths = deque([each] for each in inputs)
+    while paths and start is not None:
+        path = paths.popleft()
+        if path[0].maker is not None and _is_like(path[0].maker, start):
+            return path
+        if len(path) < _MOST_OPS_IN_A_FORMULA:
+            paths.extend([each, *path] for each in path[0].inputs)
+    raise RefusedError
+
+
+def _as_float32(tensor: Tensor) -> Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype in tensors.HALVES else tensor
+
+
+def _changed_operand(patch: _core.Patch, x: Tensor) -> Tensor:
+    if patch.kind is PatchKind.ZERO_NON_FINITE:
+        return tf.where(tf.math.is_finite(x), x, tf.zeros_like(x))
+    if patch.kind is PatchKind.SHIFT:
+        return x + tf.cast(patch.amount, x.dtype)
+    if patch.kind is PatchKind.SHIFT_DIAGONAL:
+        return x + patch.amount * tf.eye(x.shape[-1], dtype=x.dtype)
+    for bound, limit in ((patch.low, tf.maximum), (patch.high, tf.minimum)):
+        if math.isfinite(bound):
+            x = limit(x, tf.cast(tf.constant(bound, tf.float64), x.dtype))
+    return x
+
+
+def _fresh(datum: Datum) -> Tensor:
+    old = datum.tensor
+    if datum.provenance is Provenance.PARAMETER:
+        return tf.random.stateless_normal(old.shape, (0, 0), 0, _FRESH_DEVIATION, old.dtype)
+    return tf.ones_like(old) if "var" in datum.name.rpartition("/")[2] else tf.zeros_like(old)

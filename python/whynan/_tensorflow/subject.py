@@ -1,0 +1,294 @@
+"""Carries out the core's experiments on one incident."""
+
+from __future__ import annotations
+
+import platform
+import time
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan import _core
+from whynan._core import Action, Harm, Provenance
+from whynan._sources import cpu_name, earlier_faults
+from whynan._tensorflow import pipeline, reload, tensors
+from whynan._tensorflow.batch import Batch
+from whynan._tensorflow.interpreter import CannotRepeatError, Datum, Interpreter, Outcome
+from whynan._tensorflow.program import Call, fetches_data, may_refuse
+from whynan._tensorflow.remedies import Attempt, RefusedError, Use
+from whynan._tensorflow.sites import is_plumbing, source_of
+from whynan._tensorflow.spelling import changed_line
+from whynan._tensorflow.step import Step
+from whynan._tensorflow.tracer import Repeat, Tracer, describe_failure
+from whynan._tensorflow.watch import Incident, Watch, rate_of
+
+# Keras's names for the settings that the core knows.
+_SETTINGS = {"epsilon": "eps", "momentum": "momentum"}
+
+
+class Subject:
+    def __init__(self, incident: Incident, watch: Watch, seconds_to_search: float) -> None:
+        self._incident = incident
+        self._step = incident.step
+        self._watch = watch
+        self._seconds = seconds_to_search
+        self._spare_draws: dict[Any, Any] = {}
+        self._gaps: list[str] = []
+        self._unchanged: Tracer | None = None
+        self._earlier: tuple[Step, Batch] | None = None
+        self._is_revisiting = False
+        self._has_tried = False
+        self._reloaded: Tracer | None = None
+        self.sighting = self._sighting()
+
+    def run(self, experiment: _core.Experiment) -> _core.Trace:
+        if self.sighting.harm is Harm.LOADING:
+            return self._find_unloadable()
+        if experiment.action is Action.REVISIT:
+            return self._revisit(experiment)
+        if experiment.action is Action.RELOAD:
+            earlier = self._earlier if self._is_revisiting else None
+            step, batch = earlier or (self._step, self._batch)
+            loader = reload.Loader(step, experiment)
+            self._reloaded = self._reloaded or loader
+            return reload.reload(loader, batch)
+        self._is_revisiting = False
+        tracer = self._trace(self._step, self._batch, experiment, self._spare_draws)
+        if self._unchanged is None:
+            self._unchanged = tracer
+        return self._trace_of(tracer, self._batch, self._targets(tracer))
+
+    def attempt(self, experiment: _core.Experiment) -> _core.Trial:
+        try:
+            return self._attempt(experiment)
+        except Exception:  # A remedy that cannot be tried must not cost the diagnosis.
+            return _core.Trial(is_refused=True)
+
+    @cached_property
+    def _batch(self) -> Batch:
+        return Batch(self._step, self._seconds)
+
+    @property
+    def batch_as_given(self) -> object:
+        """None unless a repeat has worked it out."""
+        return None if self._unchanged is None else self._batch.as_given()
+
+    @property
+    def optimizer_count(self) -> int:
+        step = self._step
+        for key, count in step.variables.items():
+            if key in step.store and step.store.describe(key).is_step_count:
+                return int(count)
+        return 0
+
+    def _sighting(self) -> _core.Sighting:
+        incident, step = self._incident, self._step
+        sighting = _core.Sighting(
+            source=source_of(step.site),
+            step=step.number or 0,
+            epoch=step.epoch,
+            loss_scale=incident.loss_scale,
+            earlier_faults=earlier_faults(is_plumbing),
+            environment=_environment(),
+            optimizer=type(step.optimizer).__name__ if step.optimizer else step.optimizer_name,
+            optimizer_settings=_settings_of(step),
+        )
+        if incident.error is not None:
+            sighting.error = describe_failure(incident.error)
+            is_loading = not step.program.nodes or "IteratorGetNext" in str(incident.error)
+            is_loading = is_loading and "Tensor had " not in sighting.error
+            sighting.harm = Harm.LOADING if is_loading else Harm.ERROR
+        elif incident.spoiled:
+            sighting.harm = Harm.WEIGHTS
+            sighting.tensor = step.store.describe(incident.spoiled[0]).name
+        return sighting
+
+    def look_closer(self) -> bool:
+        """A first repeat tells what went bad first, which the watch cannot see inside a graph.
+
+        False if a suspicion proves idle.
+        """
+        incident, step, sighting = self._incident, self._step, self.sighting
+        if incident.error is not None:
+            if sighting.harm is Harm.ERROR:
+                self._find_lost_batch()
+            return True
+        outcome = Repeat(step, _core.Experiment(), self._spare_draws).play()
+        bad = [cell for cell, gradient in outcome.gradients if tensors.is_bad(gradient.tensor)]
+        has_bad_loss = any(tensors.is_bad(each.tensor) for each in outcome.losses)
+        spoiled = [step.store.describe(key) for key in incident.spoiled]
+        is_refused = outcome.failed is not None and may_refuse(outcome.failed.type)
+        if outcome.error is not None and is_refused and not has_bad_loss:
+            # XLA and accelerators give NaN for a label out of range, where the CPU raises an error.
+            sighting.harm, sighting.error = Harm.ERROR, describe_failure(outcome.error)
+        elif incident.has_bad_loss or (has_bad_loss and not (step.losses and bad)):
+            sighting.harm = Harm.LOSS if step.trained else Harm.EVALUATION
+        elif bad or not spoiled:
+            cell = next((each for each in bad if each.key in incident.spoiled), None)
+            sighting.harm = Harm.GRADIENT
+            sighting.tensor = (cell or bad[0]).variable.name if bad else "a weight"
+        else:
+            first = min(spoiled, key=lambda variable: variable.is_statistic)
+            sighting.harm = Harm.NORM_STATISTICS if first.is_statistic else Harm.WEIGHTS
+            sighting.tensor = first.name
+        return not incident.is_suspicion or bool(bad) or has_bad_loss
+
+    def _find_lost_batch(self) -> None:
+        """A run that raises returns nothing, so what it took from an iterator is gone."""
+        step = self._step
+        holder: Any = next((each for each in step.program.nodes if isinstance(each, Call)), step)
+        program = step.program if holder is step else holder.function("f")
+        fetches = [node for node in program.nodes if fetches_data(node.type)]
+        if len(fetches) != 1:
+            return
+        types, deadline = (
+            fetches[0].attributes.get("output_types"),
+            time.monotonic() + self._seconds,
+        )
+        for dataset, _ in step.datasets:
+            if [spec.dtype for spec in pipeline.flat_specs(dataset)] != types:
+                continue
+            try:
+                variant = pipeline.evaluated(dataset._variant_tensor, step)
+                # A seeded pipeline gives the same batches again, one for each step.
+                in_turn = islice(
+                    pipeline.elements(variant, dataset), step.number, (step.number or 0) + 1
+                )
+                for batch in chain(in_turn, pipeline.elements(variant, dataset)):
+                    holder.draws[fetches[0].key] = batch
+                    if self._raises_again():
+                        self._gaps.append("the batch was lost with the error, and was searched for")
+                        return
+                    if time.monotonic() > deadline:
+                        break
+            except (LookupError, CannotRepeatError, tf.errors.OpError):
+                continue
+        holder.draws.pop(fetches[0].key, None)
+
+    def _raises_again(self) -> bool:
+        self._spare_draws.clear()
+        repeat = Interpreter(self._step, self._spare_draws)
+        repeat.runs_checks = True
+        return isinstance(repeat.play().error, tf.errors.OpError)
+
+    def _find_unloadable(self) -> _core.Trace:
+        assert self._incident.error is not None
+        for dataset, _ in self._step.datasets:
+            try:
+                trace = reload.first_unloadable(
+                    self._step, dataset, self._incident.error, self._seconds
+                )
+            except (LookupError, AttributeError, CannotRepeatError, tf.errors.OpError):
+                continue
+            if trace.error:
+                return trace
+        return _core.Trace()
+
+    def _revisit(self, experiment: _core.Experiment) -> _core.Trace:
+        upset = self._watch.upset
+        if upset is None or upset.store is not self._step.store:
+            return _core.Trace()
+        if self._earlier is None:
+            step = replace(upset, variables=self._step.variables)
+            self._earlier = step, Batch(step, self._seconds)
+        self._is_revisiting = True
+        tracer = self._trace(*self._earlier, experiment, {})
+        return self._trace_of(tracer, self._earlier[1], tracer.outcome.losses)
+
+    def _trace(self, step: Step, batch: Batch, experiment: _core.Experiment, draws: Any) -> Tracer:
+        tracer = Tracer(step, experiment, draws, batch.with_rows(experiment.rows))
+        tracer.fields, tracer.runs_checks = batch.names, self.sighting.harm is Harm.ERROR
+        tracer.play()
+        return tracer
+
+    def _targets(self, tracer: Tracer) -> list[Datum]:
+        outcome, harm = tracer.outcome, self.sighting.harm
+        if isinstance(outcome.error, CannotRepeatError):
+            after = self._step.store.read(self._incident.spoiled[:1]).values()
+            return [Datum(tf.convert_to_tensor(each), Provenance.OPAQUE) for each in after]
+        if harm is Harm.GRADIENT:
+            named = sorted(
+                outcome.gradients, key=lambda pair: pair[0].variable.name != self.sighting.tensor
+            )
+            return [gradient for _, gradient in named]
+        if harm in (Harm.WEIGHTS, Harm.NORM_STATISTICS):
+            cells = [tracer.cells.get(key) for key in self._incident.spoiled]
+            return [cell.datum for cell in cells if cell is not None and cell.datum is not None]
+        return outcome.losses
+
+    def _trace_of(self, tracer: Tracer, batch: Batch, targets: list[Datum]) -> _core.Trace:
+        ids = [tracer.id_of(each) for each in targets]
+        trace = _core.Trace(values=tracer.values, ops=tracer.ops, targets=ids)
+        trace.batches = [batch.describe()] if batch.fields else []
+        gaps, error = list(self._gaps), tracer.outcome.error
+        if isinstance(error, CannotRepeatError):
+            gaps.append(f"the step cannot be repeated: {error}")
+        if error is not None:
+            trace.error = describe_failure(error)
+        if tracer.step.is_compiled:
+            gaps.append("the step is compiled with XLA, and was repeated op by op")
+        if tracer.spare_draws:
+            gaps.append("some of its random numbers could not be kept, and were drawn anew")
+        trace.gaps = gaps
+        return trace
+
+    def _attempt(self, experiment: _core.Experiment) -> _core.Trial:
+        step, batch = self._step, self._batch
+        if self._unchanged is None:
+            raise RefusedError
+        is_for_pipeline = experiment.batch is not None and bool(experiment.patches)
+        traced = self._reloaded if is_for_pipeline else self._unchanged
+        if traced is None:
+            raise RefusedError
+        made = uses = [Use.of(patch, traced) for patch in experiment.patches]
+        if is_for_pipeline or experiment.without_transform is not None:
+            replaced, uses = reload.with_remedy(step, batch, experiment, made), []
+        else:
+            replaced = batch.with_rows(experiment.rows)
+        attempt = Attempt(step, experiment, self._spare_draws, replaced, uses)
+        attempt.runs_checks = self.sighting.harm is Harm.ERROR
+        outcome = attempt.play()
+        if isinstance(outcome.error, CannotRepeatError):
+            raise RefusedError
+        trial = _trial_of(outcome)
+        is_unchanged, self._has_tried = not self._has_tried, True
+        if is_unchanged and step.losses and self.sighting.harm is Harm.GRADIENT:
+            # A fused kernel may have kept a NaN from the loss, which single ops let through.
+            trial.loss = sum(float(np.sum(each)) for each in step.losses)
+        trial.results = [
+            tensors.stats_of(cell.datum.tensor)
+            for cell in attempt.cells.values()
+            if cell.datum is not None
+            and cell.datum.provenance is Provenance.COMPUTED
+            and (cell.key in step.trained or cell.variable.is_statistic)
+        ]
+        trial.changed_line = changed_line(made)
+        return trial
+
+
+def _trial_of(outcome: Outcome) -> _core.Trial:
+    trial = _core.Trial(gradients=[tensors.stats_of(each.tensor) for _, each in outcome.gradients])
+    if outcome.error is not None:
+        trial.error = describe_failure(outcome.error)
+    if outcome.losses:
+        trial.loss = sum(float(tensors.array_of(each.tensor).sum()) for each in outcome.losses)
+    return trial
+
+
+def _settings_of(step: Step) -> dict[str, float]:
+    found = {name: getattr(step.optimizer, key, None) for key, name in _SETTINGS.items()}
+    found["lr"] = rate_of(step)
+    return {name: float(item) for name, item in found.items() if isinstance(item, (int, float))}
+
+
+def _environment() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "tensorflow": tf.__version__,
+        "numpy": np.__version__,
+        "cpu": cpu_name(),
+    }

@@ -1,0 +1,107 @@
+"""Measures TensorFlow's tensors and the arrays that a session returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan import _core
+from whynan._stats import stats
+from whynan._tensorflow import private
+from whynan._tensorflow.private import Tensor
+
+HALVES = (tf.float16, tf.bfloat16)
+_MOST_POSITIONS = 4096
+
+
+def peaks(tensors: Sequence[Any]) -> list[float]:
+    """The largest magnitude of each tensor of floats: NaN or inf if it holds one."""
+    if not tensors:
+        return []
+    if private.is_eager(tensors[0]) and _has_accelerator():
+        return peaks_on_device(tensors)
+    try:
+        return _core.peaks([each._numpy() if private.is_eager(each) else each for each in tensors])
+    except TypeError:  # A NumPy scalar, or bfloat16.
+        return _core.peaks([np.asarray(each, np.float64) for each in tensors])
+
+
+@cache
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+def peaks_on_device(tensors: Sequence[Tensor]) -> list[float]:
+    with private.aside():
+        found: list[float] = _reduce(list(tensors)).numpy().tolist()
+    return found
+
+
+def _peaks_in_graph(tensors: list[Tensor]) -> Tensor:
+    # A device's maximum may pass over NaN, which a sum never does.
+    sizes = [tf.abs(tf.cast(each, tf.float32)) for each in tensors]
+    return tf.stack(
+        [tf.maximum(tf.reduce_max(each), 0) + tf.reduce_sum(each * 0) for each in sizes]
+    )
+
+
+_reduce = tf.function(_peaks_in_graph, autograph=False)
+
+
+def is_numeric(tensor: Tensor) -> bool:
+    dtype = tensor.dtype
+    return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex)
+
+
+def array_of(tensor: Tensor) -> Any:
+    """With float32 in place of bfloat16, and magnitudes in place of complex numbers."""
+    array = np.asarray(tensor._numpy())
+    if tensor.dtype.is_complex:
+        return np.abs(array)
+    return array.astype(np.float32) if tensor.dtype == tf.bfloat16 else array
+
+
+def stats_of(tensor: Tensor) -> _core.Stats:
+    return stats(array_of(tensor)) if is_numeric(tensor) else _core.Stats()
+
+
+def is_bad(tensor: Tensor) -> bool:
+    return bool(tensor.dtype.is_floating) and not math.isfinite(_core.peak(array_of(tensor)))
+
+
+def count_bad(array: Any) -> tuple[int, int]:
+    """The NaNs and the infinities."""
+    summary = stats(np.asarray(array, np.float64))
+    return summary.nan, summary.pos_inf + summary.neg_inf
+
+
+def value_of(tensor: Tensor) -> _core.Value:
+    dtype = _core.DType.__members__.get(tensor.dtype.name)
+    if dtype is None:
+        dtype = _core.DType.float32 if tensor.dtype.is_complex else _core.DType.uint8
+    value = _core.Value(dtype=dtype, stats=stats_of(tensor), shape=list(tensor._shape_tuple()))
+    if value.stats.first_bad >= 0:
+        value.bad_positions = positions_of(~np.isfinite(array_of(tensor)))
+    return value
+
+
+def positions_of(marked: Any) -> list[list[int]]:
+    positions = []
+    for axis, size in enumerate(marked.shape):
+        along = np.flatnonzero(np.moveaxis(marked, axis, 0).reshape(size, -1).any(1))
+        positions.append(along.tolist() if len(along) <= _MOST_POSITIONS else [])
+    return positions
+
+
+def row_peaks(tensor: Tensor) -> list[float]:
+    array = array_of(tensor) if tensor.dtype.is_floating else np.empty(0)
+    if array.size == 0:
+        return []
+    rows = np.nan_to_num(array.reshape(len(array), -1), nan=0, posinf=0, neginf=0)
+    largest: list[float] = np.abs(rows).max(1).tolist()
+    return largest

@@ -1,0 +1,120 @@
+"""What is known about the variables of a step, and how they are read and put back."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import tensorflow as tf
+
+from whynan._tensorflow import private
+from whynan._tensorflow.hooks import Hooks
+from whynan._tensorflow.private import Tensor
+
+# The serial number of an eager variable's handle, or the name of a graph variable's tensor.
+Key = Hashable
+Values = dict[Key, Any]
+
+_STATISTIC = re.compile(r"(moving|running)_(mean|var|variance)(_\d+)?$")
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    is_trainable: bool
+    is_float: bool
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.is_float and _STATISTIC.search(self.name) is not None
+
+    @property
+    def is_step_count(self) -> bool:
+        return self.name.rpartition("/")[2] in ("iteration", "global_step")
+
+    @property
+    def is_loss_scale(self) -> bool:
+        return self.name.endswith(("dynamic_scale", "current_loss_scale"))
+
+
+class Store(Protocol):
+    def __contains__(self, key: Key) -> bool: ...
+
+    def describe(self, key: Key) -> Variable: ...
+
+    def read(self, keys: Iterable[Key]) -> Values: ...
+
+    def write(self, values: Mapping[Key, Any]) -> None: ...
+
+
+def handle_of(source: Any) -> Tensor | None:
+    """None unless it is a variable: TensorFlow's, Keras's, or a reference to one of a graph."""
+    if tf.is_symbolic_tensor(source):
+        return source if source.op.type in ("VariableV2", "Variable") else None
+    if not isinstance(source, tf.Variable):
+        source = getattr(source, "_value", None)
+    if not isinstance(source, tf.Variable):
+        return None
+    source = getattr(source, "_primary", source)
+    return source.handle if hasattr(source, "handle") else source._ref()
+
+
+class EagerStore:
+    """Ops name a variable by its handle alone."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._variables: WeakValueDictionary[Key, Any] = WeakValueDictionary()
+        self._known: dict[Key, Variable] = {}
+        base = private.resource_variable_ops.BaseResourceVariable
+        hooks.after(base, "__init__", lambda _, variable, *args, **kwargs: self._add(variable))
+        context = private.context.context_safe()
+        self._may_miss_some = context is not None and context._initialized
+
+    def find_earlier_variables(self) -> None:
+        """Those from before the watch began. The search is slow, so it waits for a step."""
+        if self._may_miss_some:
+            self._may_miss_some = False
+            base = private.resource_variable_ops.BaseResourceVariable
+            for each in gc.get_objects():
+                if base in type(each).__mro__:
+                    self._add(each)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._variables
+
+    def keys(self) -> list[Key]:
+        return list(self._variables)
+
+    def describe(self, key: Key) -> Variable:
+        if key not in self._known:
+            variable = self._variables[key]
+            name, is_float = variable.name.removesuffix(":0"), variable.dtype.is_floating
+            self._known[key] = Variable(name, variable.trainable and is_float, is_float)
+        return self._known[key]
+
+    def read(self, keys: Iterable[Key]) -> Values:
+        found = {key: each for key in keys if (each := self._variables.get(key)) is not None}
+        handles = [each._handle for each in found.values()]
+        types = [each._dtype._type_enum for each in found.values()]
+        try:
+            return dict(zip(found, private.read_variables(handles, types)))
+        except tf.errors.OpError:
+            # One has no value yet, or they live on several devices.
+            with private.aside():
+                return {k: each.read_value() for k, each in found.items() if each.is_initialized()}
+
+    def write(self, values: Mapping[Key, Any]) -> None:
+        with private.aside():
+            for key, value in values.items():
+                variable = self._variables.get(key)
+                if variable is not None:
+                    variable.assign(value)
+
+    def _add(self, variable: Any) -> None:
+        handle = getattr(variable, "_handle", None)
+        if handle is not None and private.is_eager(handle):
+            self._variables.setdefault(handle._id, variable)
