@@ -15,12 +15,13 @@ std::int64_t elements_in(const Shape& shape) {
 
 ArrayName ArrayName::child(std::string_view key) const {
   if (path.size() > kLongestPath) return *this;
-  return {path + (path.empty() ? "" : ".") + std::string(key), sample};
+  return {path + (path.empty() ? "" : ".") + std::string(key), sample,
+          path.empty() ? 0 : path.size() + 1};
 }
 
 ArrayName ArrayName::item(std::int64_t index) const {
   if (path.size() > kLongestPath) return *this;
-  return {path + '[' + std::to_string(index) + ']', sample};
+  return {path + '[' + std::to_string(index) + ']', sample, key_at};
 }
 
 std::int64_t ArrayInfo::count() const { return elements_in(shape) * parts; }

@@ -18,6 +18,7 @@ struct ArrayName {
   std::string path{};  // "train.image". Empty for a file that is one array.
   // For an array in a list of samples. `path` leaves this index out.
   std::optional<std::int64_t> sample{};
+  std::size_t key_at = 0;  // Where the last key begins in `path`. A key may hold dots itself.
 
   ArrayName child(std::string_view key) const;
   ArrayName item(std::int64_t index) const;
@@ -29,7 +30,8 @@ struct ArrayInfo {
   DType dtype = DType::kF32;
   Shape shape{};
   bool is_fortran = false;
-  std::int64_t parts = 1;  // Values in one element: 2 for a complex number.
+  std::int64_t parts = 1;   // Values in one element: 2 for a complex number.
+  bool is_literal = false;  // Python's own numbers.
 
   std::int64_t count() const;
   Shape position_of(std::int64_t value) const;
@@ -54,6 +56,12 @@ class ArrayVisitor {
   virtual std::unique_ptr<ArraySink> open(ArrayInfo info) = 0;
   // For numbers that cannot be read. Text and dates are left out without a word.
   virtual void pass_over(const ArrayName& name, const std::string& why) = 0;
+
+  // A pickle first gives the names and shapes of its arrays in its own order, tied ones too.
+  virtual void expect(const ArrayInfo&) {}
+  // For weights, a list is no list of samples, the order within a row does not matter, and the
+  // checksums that PyTorch ignores are compared.
+  virtual bool wants_weights() const { return false; }
 };
 
 }  // namespace whynan

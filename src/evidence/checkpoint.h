@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -28,7 +29,7 @@ struct SavedTensor {
   std::string name{};  // Where it is in the file.
   // The framework's name for it, where `name` is only a position: "neck_bn/moving_variance".
   std::string alias{};
-  std::string holder{};  // The start of `name` that is the dict which holds it, in a pickle.
+  std::optional<std::string> holder{};  // In a pickle, the start of `name` that leads to its dict.
   DType dtype = DType::kF32;
   Shape shape{};
   Stats stats{};
@@ -40,6 +41,8 @@ struct SavedTensor {
   std::string layer{};
   std::string owner{};  // The weight that a slot belongs to, if that is certain.
 
+  // The largest finite magnitude.
+  double peak() const { return stats.min <= stats.max ? std::max(-stats.min, stats.max) : 0; }
   const std::string& called() const { return alias.empty() ? name : alias; }
 };
 

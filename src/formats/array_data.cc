@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
+#include <deque>
 #include <tuple>
 
 #include "io/read_error.h"
@@ -19,6 +20,7 @@ constexpr std::int64_t kPieceBytes = 1 << 18;
 constexpr std::int64_t kLargestArray = 1LL << 56;
 constexpr std::int64_t kLargestElement = 1 << 28;
 constexpr std::int64_t kMostHeld = 1LL << 31;
+constexpr std::int64_t kLeastStreamed = 1 << 20;
 constexpr std::size_t kMostAxes = 64;
 constexpr std::size_t kMostFields = 1 << 14;
 
@@ -92,18 +94,109 @@ bool is_dense(const StoredView& view, bool is_fortran) {
   return true;
 }
 
+// Picks the elements of a view out of the pieces of its storage as they go by.
+class StreamedView {
+ public:
+  // Whether each element lies after the one before it.
+  static bool can_stream(const StoredView& view) {
+    std::int64_t reach = 1;
+    for (std::size_t axis = view.shape.size(); axis-- > 0;) {
+      if (view.shape[axis] > 1 && view.strides[axis] < reach) return false;
+      reach += view.strides[axis] * (view.shape[axis] - 1);
+    }
+    const auto& fields = view.type.fields;
+    return fields.size() == 1 && fields[0].dtype && fields[0].name.empty() && !fields[0].is_swapped;
+  }
+
+  StreamedView(const Extent& extent, ArrayVisitor& visitor)
+      : view_(*extent.view),
+        sink_(visitor.open(
+            DenseArray{view_.name, view_.type, view_.shape}.info_of(view_.type.fields[0]))),
+        position_(view_.shape.size()),
+        at_(extent.begin) {
+    while (!position_.empty() && (view_.strides[position_.size() - 1] == run_ ||
+                                  view_.shape[position_.size() - 1] == 1)) {
+      run_ *= view_.shape[position_.size() - 1];
+      position_.pop_back();
+    }
+    run_ *= view_.type.size;
+  }
+
+  void take(std::string_view piece, std::int64_t begin, std::string& gathered) {
+    gathered.clear();
+    while (!is_done_ && at_ + done_ < begin + std::ssize(piece)) {
+      const std::string_view part = piece.substr(at_ + done_ - begin, run_ - done_);
+      gathered += part;
+      done_ += std::ssize(part);
+      if (done_ == run_) next_run();
+    }
+    if (gathered.empty()) return;
+    sink_->add(gathered);
+    if (is_done_) sink_->finish();
+  }
+
+ private:
+  void next_run() {
+    done_ = 0;
+    for (std::size_t axis = position_.size(); axis-- > 0;) {
+      const std::int64_t step = view_.strides[axis] * view_.type.size;
+      if (++position_[axis] < view_.shape[axis]) {
+        at_ += step;
+        return;
+      }
+      at_ -= step * (view_.shape[axis] - 1);
+      position_[axis] = 0;
+    }
+    is_done_ = true;
+  }
+
+  const StoredView& view_;
+  std::unique_ptr<ArraySink> sink_;
+  Shape position_;  // Along the axes that are outside a run of adjacent elements.
+  std::int64_t at_;
+  std::int64_t run_ = 1;
+  std::int64_t done_ = 0;
+  bool is_done_ = false;
+};
+
+bool can_stream(std::span<const Extent> extents, std::int64_t size) {
+  std::int64_t allowance = 16 * size;
+  return size >= kLeastStreamed && std::ranges::all_of(extents, [&](const Extent& extent) {
+           allowance -= extent.end - extent.begin;
+           const std::int64_t width = extent.view->type.size;
+           return allowance >= 0 && width == extents.front().view->type.size &&
+                  kPieceBytes % width == 0 && StreamedView::can_stream(*extent.view);
+         });
+}
+
+void visit_streamed(ByteCursor& storage, std::span<const Extent> extents, std::int64_t end,
+                    ArrayVisitor& visitor) {
+  std::deque<StreamedView> views;
+  for (const Extent& extent : extents) views.emplace_back(extent, visitor);
+  std::string gathered;
+  for (std::int64_t at = extents.front().begin; at < end; at += kPieceBytes) {
+    const std::string piece = storage.take(std::min(kPieceBytes, end - at));
+    for (StreamedView& view : views) view.take(piece, at, gathered);
+  }
+}
+
+// Makes a channels-last tensor row-major.
+void sort_inner_axes(StoredView& view) {
+  for (std::size_t next = 2; next < view.shape.size(); ++next) {
+    for (std::size_t at = next; at > 1 && view.strides[at - 1] < view.strides[at]; --at) {
+      std::swap(view.shape[at - 1], view.shape[at]);
+      std::swap(view.strides[at - 1], view.strides[at]);
+    }
+  }
+}
+
 void visit_held(ByteCursor& storage, std::span<const Extent> extents, std::int64_t size,
                 ArrayVisitor& visitor) {
   const std::string held = size <= kMostHeld ? storage.take(size) : "";
   // Sliding windows can show the same bytes almost without end.
   std::int64_t allowance = 256 * size + (1 << 26);
-  const StoredView* previous = nullptr;
   for (const Extent& extent : extents) {
     const StoredView& view = *extent.view;
-    const bool is_tied = previous && previous->offset == view.offset &&
-                         previous->shape == view.shape && previous->strides == view.strides;
-    previous = &view;
-    if (is_tied) continue;
     const std::int64_t bytes = bytes_in(view.shape, view.type.size);
     if (held.empty() || bytes > allowance) {
       visitor.pass_over(view.name, "the view is too large to gather; save it with .contiguous()");
@@ -272,9 +365,15 @@ void visit_views(ByteCursor& storage, std::uint64_t size, std::vector<StoredView
     for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
       if (view.strides[axis] == 0) view.shape[axis] = 1;
     }
+    if (visitor.wants_weights() && !is_dense(view, true)) sort_inner_axes(view);
     extents.push_back(extent_of(view, size));
   }
   std::ranges::sort(extents, {}, [](const Extent& e) { return std::tie(e.begin, e.end, e.view); });
+  const auto tied = std::ranges::unique(extents, [](const Extent& a, const Extent& b) {
+    return a.begin == b.begin && a.end == b.end && a.view->shape == b.view->shape &&
+           a.view->strides == b.view->strides;
+  });
+  extents.erase(tied.begin(), tied.end());
 
   const std::uint64_t start = storage.offset();
   for (auto first = extents.begin(), last = first; first != extents.end(); first = last) {
@@ -285,6 +384,8 @@ void visit_views(ByteCursor& storage, std::uint64_t size, std::vector<StoredView
     const bool is_row_major = is_dense(view, false);
     if (last - first == 1 && (is_row_major || is_dense(view, true))) {
       visit_dense(storage, {view.name, view.type, view.shape, !is_row_major}, visitor);
+    } else if (can_stream({first, last}, end - first->begin)) {
+      visit_streamed(storage, {first, last}, end, visitor);
     } else {
       visit_held(storage, {first, last}, end - first->begin, visitor);
     }

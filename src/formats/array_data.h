@@ -69,8 +69,9 @@ struct StoredView {
   std::int64_t offset = 0;
 };
 
-// Reads a storage of `size` bytes once, forwards, from where the cursor is. Only views with gaps,
-// and those that overlap, are held in memory. An axis of stride 0 is visited once.
+// Reads a storage of `size` bytes once, forwards, from where the cursor is. Only views that jump
+// back and forth in it are held in memory, and small ones. Tied views are visited once, and so is
+// an axis of stride 0.
 void visit_views(ByteCursor& storage, std::uint64_t size, std::vector<StoredView> views,
                  ArrayVisitor& visitor);
 

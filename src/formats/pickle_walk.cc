@@ -103,11 +103,12 @@ class Walk {
     if (are_numbers(items)) return emit(items, name, {std::ssize(items)});
     if (visit_table(items, name)) return;
     const bool are_samples =
-        !name.sample && (is_tuple ? items.size() > 2 * kFewestSamples
-                                  : items.size() >= kFewestSamples ||
-                                        std::ranges::all_of(items, [](const PickleValue& item) {
-                                          return node_of(item, Kind::kDict) != nullptr;
-                                        }));
+        !name.sample && !visitor_.wants_weights() &&
+        (is_tuple ? items.size() > 2 * kFewestSamples
+                  : items.size() >= kFewestSamples ||
+                        std::ranges::all_of(items, [](const PickleValue& item) {
+                          return node_of(item, Kind::kDict) != nullptr;
+                        }));
     for (std::int64_t at = 0; at < std::ssize(items); ++at) {
       visit(items[at], are_samples ? ArrayName{name.path, at} : name.item(at));
     }
@@ -137,9 +138,13 @@ class Walk {
   void emit(Values numbers, const ArrayName& name, const Shape& shape) {
     std::ranges::transform(numbers, numbers.begin(), pickled_number);
     if (std::ranges::all_of(numbers, [](const auto& n) { return integer_of(n).has_value(); })) {
-      pour<std::int64_t>(numbers, *visitor_.open({name, DType::kI64, shape}));
+      pour<std::int64_t>(
+          numbers,
+          *visitor_.open({.name = name, .dtype = DType::kI64, .shape = shape, .is_literal = true}));
     } else {
-      pour<double>(numbers, *visitor_.open({name, DType::kF64, shape}));
+      pour<double>(
+          numbers,
+          *visitor_.open({.name = name, .dtype = DType::kF64, .shape = shape, .is_literal = true}));
     }
   }
 
@@ -155,6 +160,8 @@ class Walk {
                              .arguments = item_of(call.arguments, 2)};
       if (!inner.text.starts_with("torch._utils._rebuild_tensor")) return false;
       visit_tensor(inner, name);
+    } else if (is_call_of(call, "torch", "_rebuild_meta_tensor_no_storage")) {
+      visitor_.pass_over(name, "the tensor's values are not in the file");
     } else if (is_call_of(call, "numpy", "_mareconstruct")) {
       visitor_.pass_over(name, "masked arrays are not read");
     } else if (call.text.starts_with("pandas.")) {
@@ -226,6 +233,7 @@ class Walk {
       if (node_of(item_of(id, 5))) {
         return visitor_.pass_over(name, "views of storages, from before PyTorch 0.4, are not read");
       }
+      announce(view);
       views_.by_storage_key[std::string(text_of(item_of(id, 2)))].push_back(std::move(view));
     } else if (storage && is_call_of(*storage, "torch", "_load_from_bytes")) {
       add_inside(item_of(storage->arguments, 0), true, std::move(view));
@@ -238,8 +246,13 @@ class Walk {
     if (bytes_in(view.shape, 1) == 0 || (!is_torch_file && view.type.fields.empty())) return;
     const PickleNode* bytes = pickled_bytes(data);
     if (!bytes) return visitor_.pass_over(view.name, "the array's values are not in the file");
+    announce(view);
     views_.inside[{bytes->offset, bytes->size, bytes->kind == Kind::kText, is_torch_file}]
         .push_back(std::move(view));
+  }
+
+  void announce(const StoredView& view) {
+    visitor_.expect({.name = view.name, .shape = view.shape});
   }
 
   ArrayVisitor& visitor_;

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <utility>
 
+#include "formats/checkpoints/saved_visitor.h"
 #include "formats/pickle_types.h"
 #include "formats/pickle_walk.h"
 #include "io/read_error.h"
@@ -99,6 +101,23 @@ void require_no_storages(const PickledViews& views) {
                                   users.front().name.path));
 }
 
+// For a storage that is one row-major tensor, or several tied ones.
+bool leave_whole_storage(ZipArchive& archive, const ZipMember& member,
+                         const std::vector<StoredView>& views, ArrayVisitor& visitor) {
+  const StoredView& first = views.front();
+  const Shape strides = dense_strides(first.shape, false);
+  const auto is_whole = [&](const StoredView& view) {
+    return view.offset == 0 && view.shape == first.shape && view.strides == strides &&
+           std::cmp_equal(bytes_in(view.shape, view.type.size), member.size);
+  };
+  const auto sum = static_cast<std::uint32_t>(member.checksum);
+  return member.is_readable && !member.is_deflated && member.size == member.stored_size &&
+         std::ranges::all_of(views, is_whole) &&
+         leave_to(visitor, {first.name, first.type, first.shape},
+                  {archive.path(), archive.start_of(member),
+                   sum == 0 ? Checksum::Kind::kNone : Checksum::Kind::kZip, sum});
+}
+
 }  // namespace
 
 void visit_pickles(ByteCursor& cursor, const Reopen& open, const ArrayName& name,
@@ -112,6 +131,13 @@ void visit_pickles(ByteCursor& cursor, const Reopen& open, const ArrayName& name
     visitor.pass_over(users.front().name, "the tensor's values are not in the file");
   }
   visit_inside(open, views, visitor);
+}
+
+void list_pickle(io::Source& source, bool is_legacy, std::uint64_t memory, ArrayVisitor& visitor) {
+  ByteCursor cursor(source);
+  Unpickler unpickler(memory);
+  for (int skipped = 0; is_legacy && skipped < 3; ++skipped) unpickler.read(cursor);
+  find_views({unpickler.read(cursor)}, {}, visitor);
 }
 
 bool is_legacy_torch(std::string_view head) {
@@ -137,7 +163,7 @@ void visit_legacy_torch(const Reopen& open, ArrayVisitor& visitor) {
   visit_inside(open, views, visitor);
 }
 
-void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor) {
+void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor, const ArrayName& root) {
   // All members are in one folder, which may have any name.
   std::map<std::string_view, const ZipMember*> members;
   for (const ZipMember& member : archive.members()) {
@@ -148,7 +174,8 @@ void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor) {
   }
   // PyTorch does not compare checksums, and can be told not to write them.
   const auto open_member = [&](std::string_view name) {
-    return archive.open(*members.at(name), /*checks_sum=*/false);
+    const ZipMember& member = *members.at(name);
+    return archive.open(member, visitor.wants_weights() && member.checksum != 0);
   };
   const bool is_big_endian =
       members.contains("byteorder") && io::read_up_to(*open_member("byteorder"), 8) == "big";
@@ -157,7 +184,7 @@ void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor) {
   const io::SourcePtr source = open();
   ByteCursor cursor(*source);
   Unpickler unpickler;
-  PickledViews views = find_views({unpickler.read(cursor)}, {}, visitor);
+  PickledViews views = find_views({unpickler.read(cursor)}, root, visitor);
   visit_inside(open, views, visitor);
   for (const auto& [name, member] : members) {
     if (!name.starts_with("data/")) continue;
@@ -167,9 +194,16 @@ void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor) {
       view.type.fields.front().is_swapped =
           is_big_endian != (std::endian::native == std::endian::big);
     }
+    if (leave_whole_storage(archive, *member, users.mapped(), visitor)) continue;
     const io::SourcePtr bytes = open_member(name);
     ByteCursor storage(*bytes);
-    visit_views(storage, member->size, std::move(users.mapped()), visitor);
+    const std::string first = users.mapped().front().name.path;
+    try {
+      visit_views(storage, member->size, std::move(users.mapped()), visitor);
+      if (visitor.wants_weights()) storage.skip(member->size - storage.offset());
+    } catch (const ChecksumError&) {
+      throw ChecksumError(first);
+    }
   }
   require_no_storages(views);
 }

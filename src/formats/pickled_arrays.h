@@ -20,6 +20,10 @@ void visit_pickles(ByteCursor& cursor, const Reopen& open, const ArrayName& name
 
 bool is_legacy_torch(std::string_view head);
 void visit_legacy_torch(const Reopen& open, ArrayVisitor& visitor);
-void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor);
+void visit_torch_zip(ZipArchive& archive, ArrayVisitor& visitor, const ArrayName& root = {});
+
+// Only calls `expect` for the arrays of a pickle, or of a legacy file, and hands over Python's
+// numbers. `memory` bounds the pickle's structure.
+void list_pickle(io::Source& source, bool is_legacy, std::uint64_t memory, ArrayVisitor& visitor);
 
 }  // namespace whynan::formats

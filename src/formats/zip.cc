@@ -1,6 +1,7 @@
 #include "formats/zip.h"
 
 #include <fmt/core.h>
+#include <isa-l/crc.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -45,10 +46,9 @@ struct Directory {
   std::uint64_t offset, size;
 };
 
-Directory find_directory(std::ifstream& file) {
-  const auto size = static_cast<std::uint64_t>(file.seekg(0, std::ios::end).tellg());
+Directory find_directory(std::ifstream& file, std::uint64_t begin, std::uint64_t size) {
   const std::size_t reach = std::min<std::uint64_t>(size, kLocator + kEnd + 0xffff);
-  const std::string tail = bytes_at(file, size - reach, reach);
+  const std::string tail = bytes_at(file, begin + size - reach, reach);
   // A comment may follow the end record. Data that only looks like one rarely fits the file.
   for (std::size_t after = reach; after >= kEnd; --after) {
     const std::size_t at = after - kEnd;
@@ -57,10 +57,12 @@ Directory find_directory(std::ifstream& file) {
     Directory directory{number_at(tail, at + 16, 4), number_at(tail, at + 12, 4)};
     if (at >= kLocator && tail.compare(at - kLocator, 4, "PK\6\7") == 0) {
       end = number_at(tail, at - kLocator + 8, 8);
-      const std::string record = bytes_at(file, end, kEnd64);
+      const std::string record = bytes_at(file, begin + end, kEnd64);
       directory = {number_at(record, 48, 8), number_at(record, 40, 8)};
     }
-    if (directory.size <= end && directory.offset == end - directory.size) return directory;
+    if (directory.size <= end && directory.offset == end - directory.size) {
+      return {begin + directory.offset, directory.size};
+    }
   }
   throw io::ReadError(Kind::kTruncated, "the directory at the end of the zip archive is missing");
 }
@@ -93,10 +95,9 @@ class MemberSource : public io::Source {
     member_.is_deflated ? inflate_into(buffer) : take(buffer);
     given_ += buffer.size();
     if (!checks_sum_) return buffer.size();
-    checksum_ = crc32_z(checksum_, reinterpret_cast<const Bytef*>(buffer.data()), buffer.size());
-    if (given_ == member_.size && checksum_ != member_.checksum) {
-      throw io::ReadError(Kind::kCorrupt, "the zip member does not match its checksum");
-    }
+    checksum_ =
+        crc32_gzip_refl(checksum_, reinterpret_cast<const Bytef*>(buffer.data()), buffer.size());
+    if (given_ == member_.size && checksum_ != member_.checksum) throw ChecksumError();
     return buffer.size();
   }
 
@@ -128,7 +129,8 @@ class MemberSource : public io::Source {
   ZipMember member_;
   std::uint64_t start_;
   bool checks_sum_;
-  std::uint64_t taken_ = 0, given_ = 0, checksum_ = 0;
+  std::uint64_t taken_ = 0, given_ = 0;
+  std::uint32_t checksum_ = 0;
   std::string input_;
   z_stream stream_{};
 };
@@ -144,11 +146,13 @@ std::string_view first_zip_member(std::string_view head) {
   return head.substr(kLocalHeader, number_at(head, 26, 2));
 }
 
-ZipArchive::ZipArchive(const std::filesystem::path& path) : file_(path, std::ios::binary) {
+ZipArchive::ZipArchive(const std::filesystem::path& path, std::uint64_t begin, std::uint64_t size)
+    : path_(path), file_(path, std::ios::binary) {
   if (!file_.seekg(0, std::ios::end)) {
     throw io::ReadError(Kind::kUnchecked, "a zip archive can be read only from a plain file");
   }
-  const Directory directory = find_directory(file_);
+  const auto left = static_cast<std::uint64_t>(file_.tellg()) - begin;
+  const Directory directory = find_directory(file_, begin, std::min(size, left));
   for (std::uint64_t at = directory.offset; at < directory.offset + directory.size;) {
     const std::string entry = bytes_at(file_, at, kEntry);
     if (!entry.starts_with("PK\1\2")) fail("directory");
@@ -163,6 +167,7 @@ ZipArchive::ZipArchive(const std::filesystem::path& path) : file_(path, std::ios
                      .header_offset = number_at(entry, 42, 4),
                      .checksum = number_at(entry, 16, 4)};
     apply_zip64(std::string_view(rest).substr(name_size), member);
+    member.header_offset += begin;
     members_.push_back(std::move(member));
     at += kEntry + rest.size() + number_at(entry, 32, 2);
   }
@@ -174,11 +179,17 @@ io::SourcePtr ZipArchive::open(const ZipMember& member, bool checks_sum) {
         Kind::kUnchecked,
         "the zip member is encrypted, or compressed by a method other than deflate");
   }
+  return std::make_unique<MemberSource>(file_, member, start_of(member), checks_sum);
+}
+
+std::uint64_t ZipArchive::start_of(const ZipMember& member) {
   const std::string header = bytes_at(file_, member.header_offset, kLocalHeader);
   if (!header.starts_with("PK\3\4")) fail("member's header");
   const std::uint64_t start =
       member.header_offset + kLocalHeader + number_at(header, 26, 2) + number_at(header, 28, 2);
-  return std::make_unique<MemberSource>(file_, member, start, checks_sum);
+  const auto size = static_cast<std::uint64_t>(file_.seekg(0, std::ios::end).tellg());
+  if (start > size || member.stored_size > size - start) fail("directory");
+  return start;
 }
 
 }  // namespace whynan::formats

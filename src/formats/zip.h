@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "io/read_error.h"
 #include "io/source.h"
 
 namespace whynan::formats {
@@ -14,6 +15,16 @@ namespace whynan::formats {
 bool is_zip(std::string_view head);
 // The name of the member that is stored first; empty if `head` does not hold it.
 std::string_view first_zip_member(std::string_view head);
+
+class ChecksumError : public io::ReadError {
+ public:
+  explicit ChecksumError(const std::string& tensor = {})
+      : ReadError(Kind::kCorrupt, tensor.empty() ? "the zip member does not match its checksum"
+                                                 : "`" + tensor + "` does not match its checksum"),
+        tensor(tensor) {}
+
+  std::string tensor;
+};
 
 struct ZipMember {
   std::string name{};
@@ -29,12 +40,18 @@ struct ZipMember {
 // use here: it ignores the 64-bit sizes and offsets of members.
 class ZipArchive {
  public:
-  explicit ZipArchive(const std::filesystem::path& path);
+  // The archive may be a part of the file.
+  explicit ZipArchive(const std::filesystem::path& path, std::uint64_t begin = 0,
+                      std::uint64_t size = UINT64_MAX);
   const std::vector<ZipMember>& members() const { return members_; }
   // The archive must outlive the source. The checksum is compared when the last byte is read.
   io::SourcePtr open(const ZipMember& member, bool checks_sum = true);
+  const std::filesystem::path& path() const { return path_; }
+  // Where the member's bytes begin in the file. All of them are there.
+  std::uint64_t start_of(const ZipMember& member);
 
  private:
+  std::filesystem::path path_;
   std::ifstream file_;
   std::vector<ZipMember> members_;
 };

@@ -18,18 +18,20 @@ class PlainFile {
   PlainFile(const PlainFile&) = delete;
   PlainFile& operator=(const PlainFile&) = delete;
 
+  const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return size_; }
   bool holds(std::uint64_t offset, std::uint64_t size) const {
     return offset <= size_ && size <= size_ - offset;
   }
+  // Throws if the file is too short for these bytes.
+  void require(std::uint64_t offset, std::uint64_t size) const;
   void read(std::uint64_t offset, std::span<char> buffer) const;
   std::string bytes(std::uint64_t offset, std::uint64_t size) const;
   // The file must outlive the source.
   io::SourcePtr open(std::uint64_t offset, std::uint64_t size) const;
 
  private:
-  void require(std::uint64_t offset, std::uint64_t size) const;
-
+  std::filesystem::path path_;
   int descriptor_;
   std::uint64_t size_ = 0;
 };

@@ -9,6 +9,7 @@
 #include "formats/annotations/json_value.h"
 #include "formats/array_data.h"
 #include "formats/checkpoints/float8.h"
+#include "formats/checkpoints/saved_visitor.h"
 #include "io/read_error.h"
 
 namespace whynan::formats {
@@ -146,17 +147,26 @@ void visit_safetensors(const PlainFile& file, const SafetensorsHeader& header,
     if (size != entry.size) {
       fail(fmt::format("`{}` has {} bytes, and its shape needs {}", entry.name, entry.size, size));
     }
+    if (!type->float8 && leave_to(visitor, array, {file.path(), entry.offset})) continue;
     io::SourcePtr source = file.open(entry.offset, entry.size);
     if (const auto float8 = type->float8) source = widened(std::move(source), *float8);
     visit_dense(*source, array, visitor);
   }
 }
 
-std::map<std::string, std::string> read_shard_index(const PlainFile& file) {
+std::multimap<std::string, std::string> read_shard_index(const PlainFile& file) {
   if (file.size() > kLongestHeader) throw io::ReadError(Kind::kUnchecked, "it is too large");
   const annotations::JsonPiece piece{.text = file.bytes(0, file.size())};
   const JsonValue root = parse(piece);
-  return texts_in(root.find("weight_map"));
+  std::multimap<std::string, std::string> shards;
+  const JsonValue* map = root.find("weight_map");
+  if (!map || !map->is(JsonValue::Type::kObject)) return shards;
+  for (const JsonValue& member : map->items) {
+    if (member.is(JsonValue::Type::kString)) shards.emplace(key_of(member), member.text());
+    // Keras lists the shards of each layer.
+    for (const JsonValue& shard : member.items) shards.emplace(key_of(member), shard.text());
+  }
+  return shards;
 }
 
 }  // namespace whynan::formats

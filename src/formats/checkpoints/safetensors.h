@@ -33,6 +33,6 @@ void visit_safetensors(const PlainFile& file, const SafetensorsHeader& header,
                        ArrayVisitor& visitor);
 
 // The `weight_map` of a `*.index.json`: the shard that holds each tensor. Empty if it has none.
-std::map<std::string, std::string> read_shard_index(const PlainFile& file);
+std::multimap<std::string, std::string> read_shard_index(const PlainFile& file);
 
 }  // namespace whynan::formats
