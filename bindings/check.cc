@@ -15,7 +15,7 @@ using namespace nb::literals;
 struct LentReader {
   std::string format;
   std::string items;
-  std::string magic;  // How its files begin.
+  std::string magic;  // How its files begin. Empty if the core's reader of this format tells.
   nb::object scan;
 };
 
@@ -23,9 +23,12 @@ struct LentReader {
 std::vector<scan::Reader> readers_for(const std::vector<LentReader>& lent) {
   std::vector<scan::Reader> readers;
   for (const LentReader& each : lent) {
-    const auto recognises = [&each](const scan::Input& input) {
+    std::function<bool(const scan::Input&)> recognises = [&each](const scan::Input& input) {
       return input.compression == io::Compression::kNone && input.head.starts_with(each.magic);
     };
+    for (const scan::Reader& own : scan::checkpoint_readers()) {
+      if (each.magic.empty() && own.format == each.format) recognises = own.recognises;
+    }
     const auto scan = [&each](const scan::Input& input, scan::Results& results) {
       const nb::gil_scoped_acquire gil;
       try {

@@ -13,6 +13,7 @@
 
 #include "io/paths.h"
 #include "rules/file/damaged.h"
+#include "scan/checkpoint_files.h"
 
 namespace whynan::scan {
 namespace {
@@ -31,7 +32,11 @@ class Discovery {
     if (argument.find("://") != std::string::npos) {
       return skip(argument, "only local paths can be read; copy it here first");
     }
-    const io::Matches matches = io::expand(argument);
+    io::Matches matches = io::expand(argument);
+    for (const fs::path& path :
+         matches.found.empty() ? std::vector<fs::path>{argument} : std::vector(matches.found)) {
+      std::ranges::copy(rest_of_checkpoint(path), std::back_inserter(matches.found));
+    }
     if (matches.found.empty()) return skip(argument, "there is no such file or folder");
     for (const fs::path& shard : matches.missing) {
       scan_.about_paths.findings.add(rules::missing_shard(io::shown(shard)));

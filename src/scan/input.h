@@ -33,6 +33,7 @@ struct Input {
   const Expectations* expected = nullptr;  // Never null in a reader's `scan` and `repair`.
   bool is_deep = false;
   std::atomic<std::int64_t>* bytes_read = nullptr;
+  std::atomic<int>* idle_cores = nullptr;  // See `share_with_idle_cores`.
 
   // Decompressed.
   io::SourcePtr open() const;

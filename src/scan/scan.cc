@@ -60,6 +60,7 @@ class Pool {
     const auto jobs = static_cast<std::size_t>(options_.jobs > 0 ? options_.jobs : core_count());
     next_ = 0;
     running_ = std::min(jobs, files.size());
+    idle_cores_ = static_cast<int>(jobs - running_);
     // For each thread, the bytes that it has read of its present file.
     std::deque<std::atomic<std::int64_t>> partial(running_);
     std::vector<std::jthread> threads;
@@ -84,12 +85,15 @@ class Pool {
       File& file = *files[index];
       file.input.is_deep = options_.is_deep;
       file.input.bytes_read = &bytes;
+      file.input.idle_cores = &idle_cores_;
       scan_file(scan_.readers, file);
       file.input.bytes_read = nullptr;
+      file.input.idle_cores = nullptr;
       file.is_done = true;
       done_ += file.input.size;
       if (bytes > 0) bytes = 0;
     }
+    ++idle_cores_;
     const std::lock_guard lock(mutex_);
     --running_;
     finished_.notify_all();
@@ -105,6 +109,7 @@ class Pool {
   std::int64_t total_ = 0;
   std::atomic<std::int64_t> done_ = 0;
   std::atomic<std::size_t> next_ = 0;
+  std::atomic<int> idle_cores_ = 0;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::size_t running_ = 0;

@@ -1,57 +1,105 @@
-"""Reads the datasets of an HDF5 file in slices, and hands them to the rules for arrays."""
+"""Reads the datasets of an HDF5 file in slices, for the rules for arrays or for weights."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from whynan import _core
+from whynan._check.keras_names import name_variables
 
 _PIECE_BYTES = 1 << 22
 _LARGEST_PIECE_BYTES = 1 << 27
 # A dataset can state any shape, and reads as its fill value where nothing was written.
 _MOST_UNWRITTEN_BYTES = 1 << 33
 _BEST_COMPRESSION = 2000
+_MOST_LISTED = 500
 
 
 def scan(scanning: _core.Scanning) -> None:
     """Check every numeric dataset in the file. No other file is opened."""
+    if _holds_weights(scanning):
+        read = partial(scan_weights, source=scanning.path, layers={}, is_shard=_is_shard(scanning))
+        _core.scan_checkpoint(scanning, read)
+        return
+    arrays = _core.ArrayScan(scanning)
+    with _opened(scanning.path) as file:
+        for name, dataset in _datasets(file, arrays.pass_over):
+            _scan_dataset(arrays, name, dataset)
+
+
+def scan_weights(
+    weights: _core.CheckpointScan, source: Any, layers: dict[str, str], is_shard: bool
+) -> None:
+    """Hand over the tensors at a path or in a file object. `layers` gives classes by name."""
+    with _opened(source) as file:
+        datasets = dict(_datasets(file, weights.pass_over))
+        for name, alias in name_variables(file, datasets, layers, is_shard):
+            weights.describe(name, alias, datasets[name].shape or ())
+            _scan_dataset(weights, name, datasets[name])
+
+
+def _is_shard(scanning: _core.Scanning) -> bool:
+    index, count = re.subn(r"_[0-9]{5}\.weights\.h5$", ".weights.json", scanning.path)
+    return count > 0 and os.path.exists(index)
+
+
+def _holds_weights(scanning: _core.Scanning) -> bool:
     try:
-        _scan_file(_core.ArrayScan(scanning), scanning.path)
+        with _opened(scanning.path) as file:
+            first = itertools.islice(_datasets(file, lambda name, why: None), _MOST_LISTED)
+            return _core.holds_weights(scanning, [(name, each.shape or ()) for name, each in first])
+    except (ValueError, EOFError):
+        # A damaged checkpoint still has its place in a series.
+        with open(scanning.path, "rb") as raw:
+            head = raw.read(1 << 16)
+        return any(word in head for word in (b"keras_version", b"model_weights", b"vars\0"))
+
+
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(source, "r", locking=False) as file:
+            yield file
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None) or "open for write" in str(error):
             raise  # The file itself may be sound.
-        raise ValueError(str(error)) from error
+        raise (EOFError if "truncated file" in str(error) else ValueError)(str(error)) from error
 
 
-def _scan_file(arrays: _core.ArrayScan, path: str | os.PathLike[str]) -> None:
+def _datasets(file: Any, pass_over: Callable[[str, str], None]) -> Iterator[tuple[str, Any]]:
     import h5py
 
-    with h5py.File(path, "r", locking=False) as file:
-        groups, seen = [("", file)], {file.id}
-        while groups:
-            prefix, group = groups.pop()
-            for key in group:
-                name = prefix + (key if isinstance(key, str) else key.decode("latin-1"))
-                link = group.get(key, getlink=True)
-                if isinstance(link, h5py.ExternalLink):
-                    arrays.pass_over(name, "it is a link to another file; name that file too")
-                # A soft link leads to something that is visited anyway, or out of the file.
-                if not isinstance(link, h5py.HardLink):
-                    continue
-                member = group[key]
-                if isinstance(member, h5py.Dataset):
-                    _scan_dataset(arrays, name, member)
-                elif isinstance(member, h5py.Group) and member.id not in seen:
-                    seen.add(member.id)
-                    groups.append((name + "/", member))
+    groups, seen = [("", file)], {file.id}
+    while groups:
+        prefix, group = groups.pop()
+        for key in group:
+            name = prefix + (key if isinstance(key, str) else key.decode("latin-1"))
+            link = group.get(key, getlink=True)
+            if isinstance(link, h5py.ExternalLink):
+                pass_over(name, "it is a link to another file; name that file too")
+            # A soft link leads to something that is visited anyway, or out of the file.
+            if not isinstance(link, h5py.HardLink):
+                continue
+            member = group[key]
+            if isinstance(member, h5py.Dataset):
+                yield name, member
+            elif isinstance(member, h5py.Group) and member.id not in seen:
+                seen.add(member.id)
+                groups.append((name + "/", member))
 
 
-def _scan_dataset(arrays: _core.ArrayScan, name: str, dataset: Any) -> None:
+def _scan_dataset(arrays: _core.ArrayVisitor, name: str, dataset: Any) -> None:
     import h5py
+    import numpy as np
 
     if not dataset.size:
         return
@@ -66,6 +114,9 @@ def _scan_dataset(arrays: _core.ArrayScan, name: str, dataset: Any) -> None:
         rows = (row for piece in _slices(dataset, row_bytes=1 << 16) for row in piece.flat)
         for index, row in enumerate(rows):
             _scan_values(arrays, name, row.shape, row.dtype, [row], sample=index)
+    elif dataset.dtype == "V2" and dataset.attrs.get("dtype") == "bfloat16":  # As Keras stores it.
+        wide = ((piece.view("<u2").astype("u4") << 16).view("f4") for piece in _slices(dataset))
+        _scan_values(arrays, name, dataset.shape, np.dtype("f4"), wide)
     else:
         for path, dtype, shape in _fields(dataset.dtype):
             pieces = (_select(piece, path) for piece in _slices(dataset))
@@ -73,7 +124,7 @@ def _scan_dataset(arrays: _core.ArrayScan, name: str, dataset: Any) -> None:
 
 
 def _scan_values(
-    arrays: _core.ArrayScan,
+    arrays: _core.ArrayVisitor,
     name: str,
     shape: tuple[int, ...],
     dtype: Any,

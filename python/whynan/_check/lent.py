@@ -12,6 +12,7 @@ def lent_readers() -> list[_core.LentReader]:
     return [
         _core.LentReader("Parquet", "rows", b"PAR1", partial(_scan, "parquet", "pyarrow")),
         _core.LentReader("HDF5", "arrays", b"\x89HDF\r\n\x1a\n", partial(_scan, "hdf5", "h5py")),
+        _core.LentReader("Keras", "tensors", b"", partial(_scan, "keras_archive", "h5py")),
     ]
 
 
