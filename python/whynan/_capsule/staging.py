@@ -13,18 +13,23 @@ from whynan._capsule.keeping import Keeping
 from whynan._options import current_options
 
 RunExperiment = Callable[[_core.Experiment], _core.Trace]
+AttemptRemedy = Callable[[_core.Experiment], _core.Trial]
 
 # A run that skips bad steps keeps the first.
 _staged: set[int] = set()
 
 
 def investigate(
-    run: RunExperiment, sighting: _core.Sighting, history: _core.History, framework: str
+    run: RunExperiment,
+    sighting: _core.Sighting,
+    history: _core.History,
+    framework: str,
+    attempt: AttemptRemedy | None = None,
 ) -> _core.Report:
     """As `_core.investigate`, and a failure's report names a capsule if the run wants one."""
     options = current_options()
     if not options.saves_capsule or os.getpid() in _staged:
-        return _core.investigate(run, sighting, history)
+        return _core.investigate(run, sighting, history, attempt)
 
     repeats: dict[bool, _core.Trace] = {}
 
@@ -34,7 +39,7 @@ def investigate(
             repeats.setdefault(experiment.poison_new_memory, trace)
         return trace
 
-    report = _core.investigate(run_and_remember, sighting, history)
+    report = _core.investigate(run_and_remember, sighting, history, attempt)
     if report.verdict != "failing":
         return report
     _staged.add(os.getpid())
