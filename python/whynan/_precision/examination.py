@@ -6,18 +6,21 @@ from whynan import _core
 from whynan._boot.facts import encodable
 from whynan._precision.comparison import compare
 from whynan._precision.dump import Dump
+from whynan._precision.forms import is_tensorflow
 from whynan._precision.graph import Device, Graph, NodeError
-from whynan._precision.inputs import Inputs, load_inputs
+from whynan._precision.inputs import Inputs, load_inputs, names_in
+from whynan._precision.open_vino import OpenVino
 from whynan._precision.request import Request
 from whynan._precision.staging import staging_for
 from whynan._precision.subject import Subject
+from whynan._precision.targets import check_target
 from whynan._precision.values import NARROW_TYPES
 from whynan._run.output import RefusedError
 
 
 def carry_out(request: Request) -> _core.Report:
     try:
-        return _examine(request, _graph(request))
+        return _target_report(request) or _examine(request, _graph(request))
     except NodeError as error:
         raise RefusedError(
             f"cannot run '{request.model}': {error}",
@@ -29,7 +32,28 @@ def carry_out(request: Request) -> _core.Report:
         ) from error
 
 
+def _target_report(request: Request) -> _core.Report | None:
+    """None if the model is to be run, and nothing that was named lacks an op of it."""
+    is_to_run = bool(request.runtime or request.actual or request.fix_path)
+    for target in dict.fromkeys(filter(None, (request.target, request.runtime))):
+        report = check_target(request.model, target, request.outputs, _fed_names(request))
+        if report.verdict != "healthy" or not is_to_run:
+            if request.fix_path:
+                why = "it was not written: no change of type mends this"
+                report.skip(encodable(request.fix_path), why, unchecked=True)
+            return report
+    return None
+
+
+def _fed_names(request: Request) -> list[str]:
+    return names_in(request.inputs) if is_tensorflow(request.model) else []
+
+
 def _graph(request: Request) -> Graph:
+    if is_tensorflow(request.model):
+        from whynan._precision.tensorflow.graph import load as load_tensorflow
+
+        return load_tensorflow(request.model, request.outputs, _fed_names(request))
     from whynan._precision.onnx.graph import load
 
     return load(request.model, request.outputs)
@@ -42,7 +66,7 @@ def _device(request: Request, graph: Graph) -> Device | None:
         from whynan._precision.onnx.device import OnnxRuntime
 
         return OnnxRuntime(graph)
-    return None
+    return OpenVino(graph) if request.runtime == "openvino" else None
 
 
 def _inputs(request: Request, graph: Graph, device: Device | None) -> Inputs:
@@ -74,6 +98,8 @@ def _examine(request: Request, graph: Graph) -> _core.Report:
     if subject.close_calls:
         nodes = ", ".join(f"`{name}`" for name in sorted(subject.close_calls)[:3])
         report.remark("ties", f"rounding reorders near ties at {nodes}, which is no failure")
+    if request.target:
+        report.remark("target", f"{request.target} accepts every op of the model")
     for name in sorted(subject.incomparable):
         report.skip(f"the output `{name}`", "it holds no numbers", unchecked=True)
     return report

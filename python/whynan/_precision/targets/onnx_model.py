@@ -10,16 +10,15 @@ from typing import Any
 
 from whynan import _core
 from whynan._precision.libraries import load
+from whynan._precision.onnx.file import bodies_of, graphs_in, onnx, read_model
 from whynan._precision.portable import Portable
 from whynan._run.output import RefusedError
-
-onnx = load("onnx")
 
 _HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention")
 
 
 class PortableOnnx(Portable):
-    format = "ONNX model"
+    format = "ONNX"
     is_onnx = True
 
     def __init__(self, path: str, outputs: Sequence[str]) -> None:
@@ -41,7 +40,7 @@ class PortableOnnx(Portable):
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             typed = onnx.shape_inference.infer_shapes(typed)
         types = {}
-        for graph in [typed.graph, *(it for node in _walk(typed.graph) for it in bodies(node))]:
+        for graph in graphs_in(typed.graph):
             for value in (*graph.input, *graph.value_info, *graph.output):
                 kind = value.type.WhichOneof("value")
                 if kind and (kind != "tensor_type" or value.type.tensor_type.elem_type):
@@ -64,33 +63,21 @@ class PortableOnnx(Portable):
             yield path
 
 
-def bodies(node: Any) -> list[Any]:
-    single = [it.g for it in node.attribute if it.HasField("g")]
-    return single + [graph for it in node.attribute for graph in it.graphs]
-
-
 def _read(path: str) -> Any:
-    try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
-    except OSError as error:
-        raise RefusedError(f"cannot read '{path}': {error.strerror or error}") from error
-    except load("google.protobuf.message").DecodeError:
-        model = None
-    if model is None or not model.graph.output or not model.opset_import:
-        raise RefusedError(f"'{path}' is damaged, cut short, or no model of ONNX or TensorFlow")
+    model = read_model(path)
     return load("onnx.inliner").inline_local_functions(model) if model.functions else model
 
 
 def _walk(graph: Any) -> Iterator[Any]:
     for node in graph.node:
-        for body in bodies(node):
+        for body in bodies_of(node):
             yield from _walk(body)
         yield node
 
 
 def _reads(node: Any) -> list[str]:
-    inner = [name for body in bodies(node) for it in body.node for name in _reads(it)]
-    return [*node.input, *inner, *(it.name for body in bodies(node) for it in body.output)]
+    inner = [name for body in bodies_of(node) for it in body.node for name in _reads(it)]
+    return [*node.input, *inner, *(it.name for body in bodies_of(node) for it in body.output)]
 
 
 def _cut(graph: Any, outputs: Sequence[str], path: str) -> None:

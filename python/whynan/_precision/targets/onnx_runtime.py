@@ -42,12 +42,12 @@ def _load_error(model: str | bytes) -> str:
 
 
 def _try_each_node(model: Any) -> None:
-    from whynan._precision.targets.onnx_model import bodies
+    from whynan._precision.onnx.file import bodies_of
 
     types = model.types()
     errors: dict[bytes, str] = {}
     for node, proto in zip(model.nodes, model.protos):
-        if proto.op_type == "Constant" or (bodies(proto) and not node.domain):
+        if proto.op_type == "Constant" or (bodies_of(proto) and not node.domain):
             continue
         alone = _alone(model.proto, proto, types)
         if alone not in errors:
@@ -91,9 +91,7 @@ def _type_name(type_proto: Any) -> str:
 
 
 def _brief(error: str) -> str:
-    """Without the status code, and the places in ONNX Runtime's own source."""
-    noise = (
-        r"^\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:| node with name ''"
-        r"|/\S+\.(cc|h):\d+ .*?\)( const)?( \[with [^\]]*\])? "
-    )
-    return " ".join(re.sub(noise, "", error).split())[:400]
+    from whynan._precision.onnx.kernels import reason_of
+
+    noise = r"Load model from .*? failed:| node with name ''"
+    return reason_of(Exception(re.sub(noise, "", error)))[:400]

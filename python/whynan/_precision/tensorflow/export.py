@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from whynan._precision.graph import Feeds
+from whynan._precision.libraries import load
 from whynan._precision.tensorflow.flat import Flat
 from whynan._precision.tensorflow.ops import BRANCHES, LOOPS, Op, definition, expanded, split, tf
+from whynan._run.output import RefusedError
 
 
 def frozen(flat: Flat, outputs: Sequence[str], replaced: Feeds | None = None) -> Any:
@@ -17,6 +19,15 @@ def frozen(flat: Flat, outputs: Sequence[str], replaced: Feeds | None = None) ->
     for op in flat.needed_for(outputs):
         _write(graph_def.node.add(), flat, op, str, graph_def.library, replaced or {})
     return graph_def
+
+
+def serialised(graph_def: Any) -> bytes:
+    try:
+        return bytes(graph_def.SerializeToString())
+    except (load("google.protobuf.message").EncodeError, ValueError) as error:
+        raise RefusedError(
+            "the model is too large for a frozen graph, which holds 2 GiB"
+        ) from error
 
 
 def bodies(flat: Flat, op: Op) -> Iterator[tuple[Flat, list[str], list[str]]]:
@@ -43,7 +54,8 @@ def _write(
         value = replaced[op.name] if op.name in replaced else flat.constants[op.name]()
         dtype = tf.as_dtype(op.types[0])
         node.attr["dtype"].type = op.types[0]
-        tensor = tf.make_tensor_proto(np.asarray(value, dtype.as_numpy_dtype), dtype)
+        with np.errstate(over="ignore"):
+            tensor = tf.make_tensor_proto(np.asarray(value, dtype.as_numpy_dtype), dtype)
         node.attr["value"].tensor.CopyFrom(tensor)
         return
     for name, attribute in op.attr.items():

@@ -3,36 +3,52 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from whynan._core import OpClass
-from whynan._precision.graph import Array, BatchNorm, Feeds, Graph, InputSpec, Node, NodeError
+from whynan._core import OpClass, OperandRole
+from whynan._precision.graph import (
+    Array,
+    BatchNorm,
+    Feeds,
+    Graph,
+    InputSpec,
+    Node,
+    NodeError,
+    with_lifetimes,
+)
 from whynan._precision.libraries import silenced
+from whynan._precision.onnx.shapes import shape_nodes
 from whynan._precision.tensorflow import norms
-from whynan._precision.tensorflow.export import frozen
+from whynan._precision.tensorflow.export import frozen, serialised
 from whynan._precision.tensorflow.flat import Flat, branch_taken
 from whynan._precision.tensorflow.kernels import Kernels, widened
+from whynan._precision.tensorflow.mixing import mixed
 from whynan._precision.tensorflow.model import Model, open_model
 from whynan._precision.tensorflow.ops import (
     BRANCHES,
     FLOAT,
+    FLOATS,
     LOOPS,
     NARROW,
     RANDOM,
     Op,
     danger_of,
+    definition,
+    expanded,
     in_order,
     split,
     tf,
 )
 from whynan._run.output import RefusedError
-from whynan._tensorflow.op_table import op_class, roles
+from whynan._tensorflow.op_table import LAYOUT_INPUTS, op_class, roles
 
 _MOST_ITERATIONS = 100_000
+_TURN = re.compile(r"\[\d+\]")
 _NOT_TAKEN = object()  # What TF1's `Switch` sends down the other branch.
 _AROUND_IT = (
     "name a tensor before it with --output, or give --input an array named after one behind it"
@@ -57,9 +73,15 @@ class TensorFlowGraph(Graph):
         self.inputs = [_spec(op) for op in self.ops if op.type == "Placeholder"]
         self._constants = dict(flat.constants)
         self._kernels = Kernels()
+        # In a model that already computes in 16 bits, what is in float32 is so on purpose.
+        self._is_mixed = any(
+            op.inputs and op.type != "Cast" and _is_narrow(flat, op) for op in self.ops
+        )
         found = norms.norms_in(flat, self.ops)
         self.stale_hints = norms.stale_hints(flat, model.stored, found)
-        self.nodes = self._nodes(flat, self.ops, found)
+        nodes = self._nodes(flat, self.ops, found)
+        shaping = shape_nodes(nodes, self.outputs, flat.constants)
+        self.nodes = [replace(it, is_exact=True) if it.name in shaping else it for it in nodes]
 
     def constant(self, name: str) -> Array:
         try:
@@ -93,7 +115,11 @@ class TensorFlowGraph(Graph):
                 f"whynan does not run the {op.type} '{op.name}' of '{self.path}': it {danger}",
                 _AROUND_IT,
             )
-        return self._kernels.run(op, inputs)
+        results = self._kernels.run(op, inputs)
+        if norms.is_fused(op):  # Its other results are scratch space, which may be uninitialised.
+            defined = 3 if op.attr["is_training"].b else 1
+            results[defined:] = [np.zeros(0, np.float32) for _ in results[defined:]]
+        return results
 
     def unroll(self, node: Node, read: Callable[[str], Any]) -> Iterator[Node] | None:
         op: Op = node.native
@@ -110,8 +136,30 @@ class TensorFlowGraph(Graph):
         return {name: it.reshape(self.constant(name).shape) for name, it in changed.items()}
 
     def write_with_constants(self, path: str, constants: Feeds) -> Graph:
+        return self._written(path, frozen(self.flat, self.outputs, constants))
+
+    @property
+    def can_mix_precision(self) -> bool:
+        return True
+
+    def write_mixed(self, path: str, dtype: str, wide: frozenset[str]) -> Graph:
+        narrow = (tf.float16 if dtype == "fp16" else tf.bfloat16).as_datatype_enum
+        kept = wide | {node.name for node in self.nodes if node.is_exact}
+        return self._written(
+            path, frozen(mixed(self.flat, self.outputs, narrow, kept), self.outputs)
+        )
+
+    def count_float_nodes(self) -> tuple[int, int]:
+        computing = [
+            _is_narrow(self.flat, op)
+            for op in self.ops
+            if op.inputs and op.type != "Cast" and not set(op.types).isdisjoint(FLOATS)
+        ]
+        return len(computing), computing.count(False)
+
+    def _written(self, path: str, graph_def: Any) -> Graph:
         with open(path, "wb") as file:
-            file.write(frozen(self.flat, self.outputs, constants).SerializeToString())
+            file.write(serialised(graph_def))
         return load(path, self.outputs, [spec.name for spec in self.inputs])
 
     def _nodes(self, flat: Flat, ops: Sequence[Op], found: Sequence[norms.Norm]) -> list[Node]:
@@ -133,7 +181,10 @@ class TensorFlowGraph(Graph):
         # Depth first and data first, which reads each weight no earlier than its layer.
         loops = any(op.type == "Enter" for op in ops)
         roots = nodes if loops else (op.name for op in reversed(computed))
-        return [nodes[name] for name in in_order(sources, roots)]
+        ordered = [nodes[name] for name in in_order(sources, roots)]
+        if not self._is_mixed:
+            return ordered
+        return [replace(it, is_exact=not _is_narrow(flat, it.native)) for it in ordered]
 
     def _batch_norm(self, norm: norms.Norm) -> BatchNorm:
         mean, variance = (self.constant(name).ravel() for name in (norm.mean, norm.variance))
@@ -156,7 +207,8 @@ class TensorFlowGraph(Graph):
             else:
                 raise NodeError(f"the loop did not end within {_MOST_ITERATIONS} turns")
         end = Op(op.name, "IdentityN", list(state), types=op.types)
-        yield Node(op.name, op.type, OpClass.MOVE, tuple(state), tuple(op.outputs), native=end)
+        last = Node(op.name, op.type, OpClass.MOVE, tuple(state), tuple(op.outputs), native=end)
+        yield replace(last, is_exact=True)
 
     def _call(
         self, function: str, arguments: Sequence[str], types: dict[str, int], prefix: str
@@ -168,7 +220,10 @@ class TensorFlowGraph(Graph):
         results = body.add_call(function, arguments, prefix)
         self._constants.update(body.constants)
         types.update({result: body.type_of(result) for result in results})
-        yield from self._nodes(body, body.needed_for(results), ())
+        nodes = self._nodes(body, body.needed_for(results), ())
+        yield from with_lifetimes(
+            [replace(it, name=_TURN.sub("", it.name)) for it in nodes], results
+        )
         return results
 
     def _run_whole(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -177,6 +232,10 @@ class TensorFlowGraph(Graph):
             given = [values[it] if it in values else self.constant(it) for it in inner.inputs]
             values.update(zip(inner.outputs, self.run(inner, given)))
         return [values[name] for name in node.outputs]
+
+
+def _is_narrow(flat: Flat, op: Op) -> bool:
+    return not {*op.types, *map(flat.type_of, op.inputs)}.isdisjoint(NARROW)
 
 
 def _input_types(op: Op) -> list[int]:
@@ -192,6 +251,16 @@ def _spec(op: Op) -> InputSpec:
     return InputSpec(op.name, np.dtype(dtype.as_numpy_dtype), sizes)
 
 
+def _settings(op: Op) -> dict[int, OperandRole]:
+    known = definition(op.type)
+    arguments = expanded(known.input_arg, op.attr) if known and op.attr else []
+    return {
+        position: OperandRole.SETTING
+        for position, (name, *_) in enumerate(arguments)
+        if name in LAYOUT_INPUTS
+    }
+
+
 def _node(flat: Flat, op: Op) -> Node:
     is_lookup = op.type in ("Gather", "GatherV2") and op.inputs[0] in flat.constants
     return Node(
@@ -200,7 +269,7 @@ def _node(flat: Flat, op: Op) -> Node:
         OpClass.LOOKUP if is_lookup else op_class(op.type),
         (*op.inputs, *op.gates),
         tuple(op.outputs),
-        roles(op.type),
+        {**roles(op.type), **_settings(op)},
         window=int(np.prod(op.attr["ksize"].list.i)) if op.type.startswith("AvgPool") else 0,
         training=norms.training_sign(flat, op),
         is_random=RANDOM.fullmatch(op.type) is not None,

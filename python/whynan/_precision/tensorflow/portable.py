@@ -12,7 +12,7 @@ from typing import Any
 from whynan import _core
 from whynan._precision.portable import Portable
 from whynan._precision.tensorflow.endpoints import is_layer
-from whynan._precision.tensorflow.export import bodies, frozen
+from whynan._precision.tensorflow.export import bodies, frozen, serialised
 from whynan._precision.tensorflow.flat import Flat
 from whynan._precision.tensorflow.model import Model, make_input
 from whynan._precision.tensorflow.ops import AttrValue, Op, is_foreign, split, tf
@@ -39,7 +39,7 @@ class PortableGraph(Portable):
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "model.pb")
             with open(path, "wb") as file:
-                file.write(frozen(self.flat, self.outputs).SerializeToString())
+                file.write(serialised(frozen(self.flat, self.outputs)))
             yield path
 
     def showing(self, tensors: Sequence[str]) -> tuple[PortableGraph, dict[str, str]]:
