@@ -45,6 +45,7 @@ class Examination {
       validate(run.trace);
       if (rules::report_bad_reference(run, job_, report_)) return false;
       survey_.add(run);
+      if (!job_.fix_path.empty()) plan_.margin.merge(near_overflow(run));
       const Outcome outcome = outcome_of(run, job_.dtype);
       error_ = std::max(error_, outcome.error);
       if (outcome.passes()) continue;
@@ -109,9 +110,7 @@ class Examination {
     plan_.change.wide = diagnosis.wide;
     for (const Cause& cause : diagnosis.causes) {
       report_.findings.push_back(rules::finding_of(cause, diagnosis, job_));
-      const Fault fault = cause.suspect.fault();
-      if (fault == Fault::kOverflow) plan_.margin.merge(near_overflow(run));
-      if (fault == Fault::kLostEpsilon) plan_.margin.merge(lost_guards(run));
+      if (cause.suspect.fault() == Fault::kLostEpsilon) plan_.margin.merge(lost_guards(run));
     }
   }
 
@@ -154,6 +153,10 @@ ReportData examine(Subject& subject, const Job& job) { return Examination(subjec
 
 ReportData examine(Subject& subject, const Job& job, const DeviceRun& device, bool always_emulate) {
   rules::DeviceVerdict verdict = rules::judge_device(device, job);
+  if (verdict_of(verdict.report) == Verdict::kFailing && !job.fix_path.empty()) {
+    verdict.report.remarks.push_back({"fix", "nothing was written, as the fault is the device's"});
+    return std::move(verdict.report);
+  }
   if (!verdict.unexplained && !always_emulate) return std::move(verdict.report);
   return rules::join(std::move(verdict), examine(subject, job));
 }

@@ -36,7 +36,7 @@ Written write_and_verify(Subject& subject, const Job& job, const Trial& change) 
 Written write_with_margin(Subject& subject, const Job& job, const Plan& plan) {
   Trial generous = plan.change;
   generous.wide.insert(plan.margin.begin(), plan.margin.end());
-  if (generous.wide != plan.change.wide &&
+  if (!plan.change.refit_above && generous.wide != plan.change.wide &&
       generous.wide.size() * kOneIn <= static_cast<std::size_t>(plan.nodes)) {
     Written written = write_and_verify(subject, job, generous);
     if (written.file.problem.empty()) return written;
@@ -84,10 +84,11 @@ void repair(Subject& subject, const Job& job, const Plan& plan, ReportData& repo
     finding.facts.emplace_back("nodes_in_float32", std::int64_t{written.file.wide_nodes});
   }
   report.remarks.push_back(
-      {"fixed", fmt::format("{}. Loaded again and emulated, it is within {} of float32. Finding "
-                            "this took {}",
-                            description, rules::percent(written.error),
-                            rules::counted(static_cast<std::size_t>(plan.trials), "trial run"))});
+      {plan.trials > 0 ? "fixed" : "converted",
+       fmt::format("{}. Loaded again and emulated, it is within {} of float32. Finding "
+                   "this took {}",
+                   description, rules::percent(written.error),
+                   rules::counted(static_cast<std::size_t>(plan.trials), "trial run"))});
 }
 
 }  // namespace whynan::precision

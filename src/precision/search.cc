@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
+#include <utility>
 
 #include "finding/order.h"
 #include "precision/amplifiers.h"
@@ -53,6 +55,7 @@ class Search {
       (heals(failing_, suspect.nodes, dtype_) ? unlikely_ : suspects_)
           .push_back(std::move(suspect));
     }
+    if (std::ssize(suspects_) >= kWantedTrials) shortlist();
     result_.is_mended = mend();
     if (result_.is_mended) acquit();
     result_.wide = wide();
@@ -68,17 +71,32 @@ class Search {
     return nodes;
   }
 
-  Emulation attempt(Nodes nodes) {
+  const Emulation& attempt(const Nodes& nodes) {
     if (nodes == start_.wide) return failing_;
-    ++result_.trials;
-    Trial trial = start_;
-    trial.wide = std::move(nodes);
-    return subject_.run(trial);
+    if (!runs_.contains(nodes)) {
+      ++result_.trials;
+      Trial trial = start_;
+      trial.wide = nodes;
+      runs_.emplace(nodes, subject_.run(trial));
+    }
+    return runs_.at(nodes);
+  }
+
+  // After a NaN, every later hazard looks guilty. Mending them in order shows which ones heal.
+  void shortlist() {
+    std::vector<Suspect> waiting = std::exchange(suspects_, {});
+    sort_keeping_ties(waiting, [](const Suspect& suspect) { return suspect.sites.front().op; });
+    for (Suspect& suspect : waiting) {
+      const Emulation& run = attempt(wide());
+      const bool is_unlikely =
+          outcome_of(run, dtype_).passes() || heals(run, suspect.nodes, dtype_);
+      (is_unlikely ? unlikely_ : suspects_).push_back(std::move(suspect));
+    }
   }
 
   bool mend() {
     for (int round = 0;; ++round) {
-      const Emulation run = attempt(wide());
+      const Emulation& run = attempt(wide());
       const Outcome outcome = outcome_of(run, dtype_);
       result_.error = outcome.error;
       if (outcome.passes()) return true;
@@ -146,29 +164,15 @@ class Search {
     return true;
   }
 
-  // After a NaN, every later hazard looks guilty. One run may clear them all.
-  void acquit_all_but_first() {
-    if (result_.trials + std::ssize(suspects_) <= kWantedTrials || suspects_.size() < 3) return;
-    const Suspect first = *std::ranges::min_element(
-        suspects_, {}, [](const Suspect& suspect) { return suspect.sites.front().op; });
-    Nodes nodes = start_.wide;
-    nodes.insert(first.nodes.begin(), first.nodes.end());
-    const Outcome outcome = outcome_of(attempt(std::move(nodes)), dtype_);
-    if (!outcome.passes()) return;
-    result_.error = outcome.error;
-    suspects_ = {first};
-  }
-
   void acquit() {
-    acquit_all_but_first();
     std::vector<Cause> slight;
     for (auto suspect = suspects_.begin(); suspect != suspects_.end();) {
-      Nodes rest = wide(&*suspect);
+      const Nodes rest = wide(&*suspect);
       if (rest == wide()) {
         suspect = suspects_.erase(suspect);
         continue;
       }
-      Emulation run = attempt(std::move(rest));
+      const Emulation& run = attempt(rest);
       const Outcome outcome = outcome_of(run, dtype_);
       if (outcome.passes()) {
         result_.error = outcome.error;
@@ -176,7 +180,7 @@ class Search {
         continue;
       }
       const bool is_telling = outcome.error > kTellingFactor * result_.error;
-      (is_telling ? result_.causes : slight).push_back({*suspect++, std::move(run)});
+      (is_telling ? result_.causes : slight).push_back({*suspect++, run});
     }
     if (result_.causes.empty()) result_.causes = std::move(slight);
     sort_keeping_ties(result_.causes, [](const Cause& cause) {
@@ -191,6 +195,7 @@ class Search {
   DType dtype_;
   std::vector<Suspect> suspects_;
   std::vector<Suspect> unlikely_;
+  std::map<Nodes, Emulation> runs_;
   std::size_t reach_ = 0;
   Diagnosis result_;
 };

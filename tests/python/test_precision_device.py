@@ -67,6 +67,11 @@ def test_the_wrong_kernel_is_named_and_not_those_that_inherit_its_error(batch):
     assert (len(report.findings), len(finding["where"]), finding["confidence"]) == (1, 1, "proven")
 
 
+def test_no_model_is_offered_as_the_fix_for_a_wrong_kernel():
+    assert "nothing was written" in str(judged(dump(fault=reversed_columns), fix="fixed.onnx"))
+    assert not os.path.exists("fixed.onnx")
+
+
 def test_a_partial_dump_names_the_stretch():
     tensors = {key: it for key, it in dump(fault=reversed_columns).items() if "act" in key}
     finding = assert_finding(judged(tensors), "mismatch/wrong-kernel", node="act1/y")
@@ -79,6 +84,37 @@ def test_a_folder_of_flat_arrays_with_the_inputs_among_them():
     for name, array in {"x": X, **dump(fault=reversed_columns)}.items():
         np.save(f"dump/{name.replace('/', '_')}", array if name == "x" else array.ravel())
     assert_finding(whynan.precision(model(), actual="dump"), "mismatch/wrong-kernel", node="fc1/y")
+
+
+def test_a_slight_fault_in_many_kernels_adds_up():
+    net = Net()
+    x, tensors, value = net.input("x", [6, 16]), {}, X
+    for _ in range(4):
+        x = net.op("Neg", x)
+        value = tensors[x] = (value * -1.01).astype(np.float16)
+    finding = assert_finding(judged(tensors, net.save(x)), "mismatch/wrong-kernel", node="Neg0")
+    assert finding["confidence"] == "likely"
+
+
+@pytest.mark.parametrize(("filler", "nodes"), [(-np.inf, []), (-65504, []), (0, ["Where0"])])
+def test_a_mask_may_saturate_but_not_vanish(filler, nodes):
+    net, kept = Net(), np.arange(16) < 9
+    path = net.save(net.op("Exp", net.op("Where", kept, net.input("x", [6, 16]), -1e9)))
+    masked = np.where(kept, X, filler).astype(np.float16)
+    report = judged({"Where0": masked, "Exp1": np.exp(masked)}, path)
+    assert [it["where"][0]["node"] for it in report.findings] == nodes
+
+
+def test_channels_last_also_where_the_shape_does_not_show_it():
+    net = Net()
+    cube = net.op("Reshape", net.op("Tile", net.input("x", [6, 16]), [1, 4]), [6, 4, 4, 4])
+    path = net.save(net.op("MaxPool", cube, kernel_shape=[2, 2]))
+    tensors = {
+        name: array.transpose(0, 2, 3, 1) if array.ndim == 4 else array
+        for name, array in all_tensors(path, {"x": X}).items()
+    }
+    report = judged(tensors, path)
+    assert (report.verdict, report.findings) == ("healthy", [])
 
 
 def test_the_five_figures():

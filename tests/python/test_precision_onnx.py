@@ -115,6 +115,36 @@ def test_every_cause_is_named_though_the_first_hides_the_rest():
     assert causes == ["mask", "guard", "square"]
 
 
+def test_harmless_infinities_cost_no_trials():
+    def middle(net, x):
+        x = net.op("Clip", net.layers(multiplied_mask(net, x), 1), -3e38, 3e38)
+        x = net.op("Min", selected_mask(net, overflow_that_saturates(net, x)), 1e9)
+        return rms_norm(net, net.layers(x, 1), gain=2e4)
+
+    report = whynan.precision(saved(middle), features(), fix="fixed.onnx")
+    assert [it["where"][0]["node"] for it in report.findings] == ["mask", "square"]
+    assert report.findings[0]["facts"]["trials"] <= 5
+
+
+def test_a_fix_also_widens_what_nearly_overflows():
+    model = saved(lambda net, x: rms_norm(net, x, gain=300.0))
+    assert_healthy(whynan.precision(model, features(), fix="fixed.onnx"))
+    assert whynan.precision(model, features(scale=30)).verdict == "failing"
+    assert_healthy(whynan.precision("fixed.onnx", features(scale=30)))
+
+
+def test_convolutions_get_the_opset_in_which_they_take_bfloat16():
+    net = Net()
+    x = net.op("Sub", net.op("Add", net.input("x", [6, 1, 4, 4]), 200.0, name="offset"), 200.0)
+    for _ in range(6):
+        x = net.op("Conv", x, np.full((1, 1, 1, 1), 1.5))
+    images = features().reshape(6, 1, 4, 4)
+    report = whynan.precision(net.save(x), images, dtype="bf16", fix="fixed.onnx")
+    finding = assert_finding(report, "rounding/too-few-digits", node="offset")
+    assert finding["facts"]["nodes_in_float32"] == 2
+    onnx.checker.check_model("fixed.onnx", full_check=True)
+
+
 def test_only_the_sample_that_fails_is_named():
     net = Net()
     model = net.save(net.op("Log", net.op("Exp", net.input("x", [1, 16]), name="exp")))
@@ -163,6 +193,11 @@ def shape_arithmetic(net, x):
     return net.op("Reshape", x, net.op("Cast", sizes, to=TensorProto.INT64))
 
 
+def resizing(net, x):
+    sizes = net.op("Mul", net.op("Shape", x), [1, 2])
+    return net.op("Slice", net.op("Resize", x, "", "", sizes), [0], [32], [1], [2])
+
+
 def sequence(net, x):
     return net.op("ConcatFromSequence", net.op("SplitToSequence", x, axis=1), axis=1)
 
@@ -180,6 +215,7 @@ def fused_op(net, x):
         overflow_that_saturates,
         noise,
         shape_arithmetic,
+        resizing,
         sequence,
         fused_op,
     ],
@@ -201,6 +237,15 @@ def test_near_ties_may_change_places_but_lost_scores_may_not(offset, verdict):
     assert report.verdict == verdict, str(report)
     assert "reorders near ties" in str(report)
     assert os.path.exists("fixed.onnx")
+
+
+def test_labels_of_text_are_compared_too():
+    net = Net()
+    scores = net.op("Add", net.input("x", ["batch", 16]), 3e4, name="offset")
+    labels = np.array(list("abcdefghijklmnop"), object)
+    label = net.op("Gather", labels, net.op("ArgMax", scores, axis=1))
+    report = whynan.precision(net.save((label, TensorProto.STRING)), features())
+    assert_finding(report, "rounding/too-few-digits", node="offset")
 
 
 def test_a_dead_layer_is_a_warning():
@@ -407,6 +452,11 @@ def test_a_file_that_is_cut_short_or_damaged_is_refused():
             file.write(content[:size])
         with pytest.raises(ValueError, match=r"'cut\.onnx'"):
             whynan.precision("cut.onnx")
+    for name in (b"net", b"square"):
+        with open("odd.onnx", "wb") as file:
+            file.write(content.replace(name, b"\xee" + name[1:]))
+        with pytest.raises(ValueError, match="not UTF-8"):
+            whynan.precision("odd.onnx")
     net.nodes[0].input[0] = "nowhere"
     with pytest.raises(ValueError, match="reads 'nowhere', which nothing makes"):
         whynan.precision(net.save("square"))

@@ -25,6 +25,7 @@ from whynan._run.output import RefusedError
 
 # A runtime runs the whole model again for each slice of its tensors.
 _SLICE_BYTES = 128 << 20
+_LARGEST_FLOAT16 = 65504
 
 
 def compare(
@@ -46,12 +47,13 @@ class _Sizes(PlainWalk):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.bytes: dict[str, int] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
 
     def compute(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
         results = super().compute(node, inputs)
         for name, result in zip(node.outputs, results):
-            if isinstance(result, np.ndarray) and has_numbers(result):
-                self.bytes[name] = result.nbytes
+            if isinstance(result, np.ndarray) and result.dtype.kind in "biuf":
+                self.bytes[name], self.shapes[name] = result.nbytes, result.shape
         return results
 
 
@@ -68,6 +70,7 @@ class _View:
         self._slices = {name: part for part in _slices(names, sizes.bytes) for name in part}
         self._fetched: dict[str, Array] = {}
         self._has_fitted = False
+        self._layout = self._layout_of(sizes.shapes)
         self.outputs = {
             name: (numbers(references[name]), self._fitted(shown, numbers(references[name])))
             for name, shown in device.tensors(self.feeds, graph.outputs).items()
@@ -104,14 +107,45 @@ class _View:
         if count > 1 and shown.size == count * like.size:
             has_rows = shown.ndim > 0 and len(shown) % count == 0
             shown = np.split(shown if has_rows else shown.ravel(), count)[index]
-        if shown.size != like.size or shown.shape == like.shape:
+        if shown.size != like.size:
             return shown
-        if like.ndim >= 3:
-            for source, place in ((-1, 1), (1, -1)):  # The channels are last, or first.
-                moved = np.moveaxis(like, place, source).shape
-                if shown.shape in (moved, moved[1:]):
-                    return np.ascontiguousarray(np.moveaxis(shown.reshape(moved), source, place))
-        return shown.reshape(like.shape)
+        if shown.shape != like.shape:
+            axes = _moved_channels(shown.shape, like.shape)
+        else:  # As many channels as rows and columns: the rest of the dump has to tell.
+            axes = self._layout if like.ndim == 4 and len(set(like.shape[1:])) == 1 else None
+        if axes is None:
+            return shown.reshape(like.shape)
+        laid_out = np.moveaxis(like, axes[1], axes[0]).shape
+        return np.ascontiguousarray(np.moveaxis(shown.reshape(laid_out), *axes))
+
+    def _layout_of(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int] | None:
+        for name, shape in shapes.items() if isinstance(self._device, Dump) else ():
+            if len(shape) == 4 and len(set(shape[1:])) > 1:
+                for shown in self._device.tensors(self.feeds, [name]).values():
+                    return _moved_channels((shape[0], *shown.shape[-3:]), shape)
+        return None
+
+
+def _moved_channels(shown: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, int] | None:
+    """The axis of the channels in `shown` and in `wanted`, if that is how the two differ."""
+    if len(wanted) < 3 or shown in (wanted, wanted[1:]):
+        return None
+    last = (wanted[0], *wanted[2:], wanted[1])
+    first = (wanted[0], wanted[-1], *wanted[1:-1])
+    if shown in (last, last[1:]):
+        return -1, 1
+    return (1, -1) if shown in (first, first[1:]) else None
+
+
+def _within_float16(expected: Array, shown: Array) -> Array:
+    """Beyond its range, a device may give an infinity or its largest number."""
+    if not is_float(expected) or expected.shape != shown.shape:
+        return expected
+    bounded = np.clip(expected, -_LARGEST_FLOAT16, _LARGEST_FLOAT16)
+    is_beyond = np.abs(expected) > _LARGEST_FLOAT16
+    return np.where(
+        is_beyond & np.isinf(shown) & (np.sign(shown) == np.sign(bounded)), shown, bounded
+    )
 
 
 def _slices(names: Sequence[str], sizes: dict[str, int]) -> Iterator[list[str]]:
@@ -167,8 +201,11 @@ class _Comparison(Walk[_Sides]):
             if self._is_random.isdisjoint((node.name, *unseen)):
                 tensor = _core.DeviceTensor(tensor=name, node=node.name, op=node.op, unseen=unseen)
                 tensor.hidden_sum = hidden_sum(node, own, exacts)
-                arrays = (numbers(it) for it in (shown, exact, narrow, reference))
-                self._run.add_tensor(tensor, self._type_that_holds(shown), *arrays)
+                dtype = self._type_that_holds(shown)
+                plain, coarse = numbers(exact), numbers(narrow)
+                if dtype == _core.DType.float16:
+                    plain, coarse = _within_float16(plain, shown), _within_float16(coarse, shown)
+                self._run.add_tensor(tensor, dtype, shown, plain, coarse, numbers(reference))
             usable = shown if shown.shape == exact.shape else exact
             outputs.append(_Sides(reference, usable, usable))
         return outputs

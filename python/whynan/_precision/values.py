@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,13 +50,16 @@ def has_numbers(value: Any) -> bool:
 
 
 def numbers(value: Any) -> Array:
-    """Contiguous. A sequence or a map is laid flat, and text is empty."""
+    """Contiguous. A sequence or a map is laid flat, and each text has a number."""
     if isinstance(value, dict):
         value = np.array(list(value.values()))
     elif isinstance(value, list) and value:
         value = np.concatenate([numbers(item).ravel() for item in value])
     if not isinstance(value, (np.ndarray, np.generic)):
         return _NOTHING
+    if value.dtype.kind in "OSU":
+        codes = [zlib.crc32(repr(text).encode()) for text in np.ravel(value).tolist()]
+        return np.array(codes, np.int64).reshape(value.shape)
     if value.dtype.kind == "c":
         return np.stack([value.real, value.imag], axis=-1)
     return np.asarray(value, order="C") if value.dtype.kind in "biuf" else _NOTHING

@@ -13,6 +13,8 @@ namespace whynan::rules {
 namespace {
 
 constexpr std::size_t kUnseenNamed = 8;
+// A kernel that is off by this fraction of the tolerance is still some ten roundings off.
+constexpr double kSlightFault = 4;
 
 // mvNCCheck's figures and thresholds, in percent. A NaN passes none that has a threshold.
 Table figures_of(const DeviceRun& run, const DeviceOutput& output) {
@@ -102,8 +104,10 @@ Finding kernel_finding(const DeviceRun& run, const DeviceTensor& tensor) {
   if (tensor.unseen.empty()) return finding;
 
   finding.confidence = Confidence::kLikely;
-  finding.message = fmt::format("{} computes `{}`, or one of the {} before it, wrongly", run.device,
-                                tensor.op, counted(tensor.unseen.size(), "node"));
+  finding.message = fmt::format("{} computes `{}`, or {} before it, wrongly", run.device, tensor.op,
+                                tensor.unseen.size() == 1
+                                    ? "the node"
+                                    : "one of the " + counted(tensor.unseen.size(), "node"));
   for (std::size_t index = 0; index < std::min(tensor.unseen.size(), kUnseenNamed); ++index) {
     add_place(finding,
               {.node = tensor.unseen[index], .note = "the device does not show its result"});
@@ -186,8 +190,14 @@ DeviceVerdict judge_device(const DeviceRun& run, const precision::Job& job) {
     }
   }
   if (fails && report.findings.empty()) {
-    verdict.unexplained =
-        output_finding(run, wrong, first == run.tensors.end() ? nullptr : &*first);
+    std::vector<Finding> slight = kernel_findings(run, tolerance / kSlightFault);
+    if (slight.empty()) {
+      verdict.unexplained =
+          output_finding(run, wrong, first == run.tensors.end() ? nullptr : &*first);
+    } else {
+      verdict.unexplained = std::move(slight.front());
+      verdict.unexplained->confidence = Confidence::kLikely;
+    }
     verdict.unexplained->where.front().file = job.model;
   }
   const auto kernels = std::ranges::count_if(

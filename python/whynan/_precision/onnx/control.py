@@ -52,8 +52,8 @@ class Unrolling:
         nodes = self._nodes_of(body)
         turn = 0
         while turn < turns and (not condition or self._read(condition).item()):
-            if turn == _MOST_TURNS:
-                raise self._error(f"did not end within {_MOST_TURNS} turns")
+            if (turn if condition else turns) >= _MOST_TURNS:
+                raise self._error(f"takes {_MOST_TURNS} turns or more, too many to follow")
             yield self._step(partial(_number, turn), [], counter)
             yield from self._turn(nodes, arguments, _names(body.output)[1:], turn)
             condition = condition and body.output[0].name

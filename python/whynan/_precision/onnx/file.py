@@ -50,6 +50,7 @@ def read_model(path: str) -> Any:
 
 
 def _names_in(model: Any) -> Iterator[object]:
+    yield from (model.graph.name, model.producer_name, model.producer_version, model.doc_string)
     yield from (opset.domain for opset in model.opset_import)
     for graph in graphs_in(model.graph):
         yield from (it.name for it in (*graph.input, *graph.output, *graph.initializer))

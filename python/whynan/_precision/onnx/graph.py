@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,11 +38,12 @@ from whynan._precision.onnx.file import (
 from whynan._precision.onnx.kernels import Kernels
 from whynan._precision.onnx.mixing import MIXED_MARK, is_added_cast, write_mixed
 from whynan._precision.onnx.shapes import shape_nodes
-from whynan._precision.onnx.tidy import Names, reads_of, tensor_names, tidied
+from whynan._precision.onnx.tidy import Names, reads_of, tensor_names, tidied, upgraded
 from whynan._precision.onnx.types import has_narrow_types, types_in
 from whynan._precision.onnx.writer import Writer
 from whynan._run.output import RefusedError
 
+_BFLOAT16_OPSET = 22
 _OWN_STATISTICS = "it normalises with the statistics of each batch, and not with stored ones"
 _FIRST_NORMALISED_AXES = {"InstanceNormalization": 2, "GroupNormalization": 2}
 
@@ -115,9 +116,23 @@ class OnnxGraph(Graph):
         return True
 
     def write_mixed(self, path: str, dtype: str, wide: frozenset[str]) -> Graph:
+        written = self._write_mixed(path, dtype, wide)
+        nodes, wide_nodes = written.count_float_nodes()
+        # Before that version, a convolution or a pooling cannot be in bfloat16.
+        if dtype == "bf16" and wide_nodes > max(len(wide), nodes / 3):
+            newer = upgraded(self.path, self.model, _BFLOAT16_OPSET)
+            if newer is not None:
+                remark = "opset", f"the written model has opset {_BFLOAT16_OPSET}, for bfloat16"
+                self.remarks = [*(it for it in self.remarks if it != remark), remark]
+                return OnnxGraph(self.path, newer)._write_mixed(path, dtype, wide, self._seen_types)
+        return written
+
+    def _write_mixed(
+        self, path: str, dtype: str, wide: frozenset[str], seen: Mapping[str, int] | None = None
+    ) -> OnnxGraph:
         exact = {node.name for node in self._by_name.values() if node.is_exact}
         with Writer(self.path, self.model, self._constants, path) as writer:
-            write_mixed(writer, types_in(self.model, self._seen_types), dtype, wide | exact)
+            write_mixed(writer, types_in(self.model, seen or self._seen_types), dtype, wide | exact)
         return load(path)
 
     def count_float_nodes(self) -> tuple[int, int]:

@@ -74,7 +74,10 @@ class Kernels:
         key = self._forms[node.name], tuple(map(_signature, feeds.values()))
         session = self._sessions.get(key) if len(feeds) == len(given) else None
         if session is None:
-            session = self._session(node, given, feeds)
+            try:
+                session = self._session(node, given, has_ranks=False)
+            except NodeError:  # An op that the runtime writes out in others may need them.
+                session = self._session(node, given, has_ranks=True)
             # A random op's session starts from its seed only once.
             if len(feeds) == len(given) and not node.is_random:
                 self._sessions[key] = session
@@ -105,15 +108,15 @@ class Kernels:
             )
         return form
 
-    def _session(self, node: Node, given: dict[str, Any], feeds: dict[str, Any]) -> Any:
+    def _session(self, node: Node, given: dict[str, Any], has_ranks: bool) -> Any:
         model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=self._opsets)
         form = model.graph.node.add()
         form.ParseFromString(self._forms[node.name])
         model.graph.name = "node"
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in form.output if name)
         for name, value in given.items():
-            if name in feeds:
-                model.graph.input.append(_declared(name, value))
+            if _can_be_fed(value):
+                model.graph.input.append(_declared(name, value, has_ranks))
             else:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
         return session_of(model, threads=thread_count() if node.op_class == OpClass.CONTRACT else 1)
@@ -130,10 +133,12 @@ def _signature(value: Any) -> object:
     return value.dtype, value.ndim
 
 
-def _declared(name: str, value: Any) -> Any:
+def _declared(name: str, value: Any, has_rank: bool) -> Any:
     sample = value if isinstance(value, np.ndarray) else next(iter(value), np.zeros(0, np.float32))
     is_text = sample.dtype.kind in "OSU"
     data_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(object) if is_text else sample.dtype)
     if isinstance(value, list):
         return onnx.helper.make_tensor_sequence_value_info(name, data_type, None)
-    return onnx.helper.make_tensor_value_info(name, data_type, [None] * value.ndim)
+    return onnx.helper.make_tensor_value_info(
+        name, data_type, [None] * value.ndim if has_rank else None
+    )

@@ -66,6 +66,20 @@ def tidied(path: str, model: Any, outputs: Sequence[str]) -> Any:
     return model
 
 
+def upgraded(path: str, model: Any, opset: int) -> Any:
+    """None if the model is that new already, or cannot be converted."""
+    if any(it.domain == "" and it.version >= opset for it in model.opset_import):
+        return None
+    try:
+        newer = load("onnx.version_converter").convert_version(model, opset)
+    except Exception:  # The library has no error class of its own.
+        return None
+    newer.ir_version = max(
+        newer.ir_version, onnx.helper.find_min_ir_version_for(newer.opset_import, True)
+    )
+    return tidied(path, newer, ())
+
+
 def remove(items: Any, marks: Sequence[bool]) -> None:
     for index in reversed(range(len(marks))):
         if marks[index]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from whynan._precision.graph import Feeds, Node
@@ -46,6 +47,8 @@ class Writer:
         self._has_sidecar = bool(data_files(source, original)) or values > _MOST_INLINE_VALUES
 
     def __enter__(self) -> Writer:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self._path}.data")  # That of an earlier try, in the staging folder.
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
