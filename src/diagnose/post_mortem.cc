@@ -86,6 +86,15 @@ bool can_give_explosion(const Finding& finding) {
                                      "norm/frozen-from-scratch", "config/unusable-value"});
 }
 
+// For a run that has logged no finite loss.
+void suspect_resumed_checkpoint(const RunLog& log, Finding& finding) {
+  const LoggedMessage* restore = rules::restore_in(log);
+  if (!rules::resumed_step(log) || restore->subject.empty()) return;
+  erase_notes(finding, {"next"});
+  finding.where.push_back(rules::place_in_log(log, *restore, "it may have been ruined already"));
+  finding.notes.push_back({"next", "whynan check on " + restore->subject});
+}
+
 class PostMortem {
  public:
   PostMortem(const Remains& remains, ReportData& report)
@@ -214,7 +223,11 @@ class PostMortem {
       if (stop) rules::explain_halt(log, *stop, finding);
       fold_errors(log, finding);
     }
-    if (is_explained || origin) make_symptom(finding);
+    if (is_explained || origin) {
+      make_symptom(finding);
+    } else if (!verdict.last_good && review_.series.empty()) {
+      suspect_resumed_checkpoint(log, finding);
+    }
     if (!origin || verdict.shape != CurveShape::kUnseen) causes.push_back(std::move(finding));
     if (resume) {
       for (Findings* list : {&causes, &saved_}) {

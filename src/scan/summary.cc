@@ -111,7 +111,10 @@ ReportData report_of(const Scan& scan) {
     report.skipped.insert(report.skipped.end(), results.skipped.begin(), results.skipped.end());
     const bool is_known =
         file.reader || file.config || !results.findings.is_empty() || !results.skipped.empty();
-    has_read_any = has_read_any || is_known;
+    const RunLog* log = results.log.get();
+    const bool tells_nothing = log && log->attempts.empty() && log->messages.errors.empty() &&
+                               log->messages.device_checks.empty();
+    has_read_any = has_read_any || (is_known && !tells_nothing);
     if (is_known || !file.is_done) continue;
     if (!file.input.is_named) {
       unknown.push_back(file.input.name);
@@ -132,6 +135,8 @@ ReportData report_of(const Scan& scan) {
                               !has_read_any});
   } else if (scan.files.empty() && report.skipped.empty()) {
     report.skipped.push_back({"anything", "the folder holds no files", true});
+  } else if (!has_read_any) {
+    for (Skipped& skipped : report.skipped) skipped.unchecked = true;
   }
 
   for (const File& file : scan.files) check_training_split(scan, file, findings);

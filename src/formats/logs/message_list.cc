@@ -103,8 +103,15 @@ void MessageList::add_notice(LoggedMessage notice) {
 }
 
 LoggedMessage* MessageList::latest_error() {
-  return has_errors() && errors_[latest_].progress == progress_ ? &errors_[latest_].message
-                                                                : nullptr;
+  const bool is_recent = latest_ < errors_.size() && errors_[latest_].progress == progress_;
+  return is_recent ? &errors_[latest_].message : nullptr;
+}
+
+LoggedMessage MessageList::take_latest_error() {
+  LoggedMessage error = std::move(errors_[latest_].message);
+  errors_.erase(errors_.begin() + std::ptrdiff_t(latest_));
+  latest_ = errors_.size();
+  return error;
 }
 
 void MessageList::mark_survivors() {
@@ -112,8 +119,10 @@ void MessageList::mark_survivors() {
   bool has_lost_a_peer = false;
   for (auto& [error, progress, line, bytes, reach] : errors_) {
     const bool is_last_output = reach == Reach::kProcess && bytes_ - bytes <= kBufferedBytes;
+    // Before the first step there are no stragglers.
+    const std::int64_t stragglers = !error.step && is_vague(error.meaning) ? 0 : kStragglers;
     if (is_last_output && progress < progress_) error.step.reset();
-    error.is_survived = (progress_ - progress > kStragglers && !is_last_output) ||
+    error.is_survived = (progress_ - progress > stragglers && !is_last_output) ||
                         (line < finish_line_ && !is_numeric(error.meaning)) ||
                         (reach == Reach::kThread && !is_telling(error.meaning));
     if (is_secondary(error.meaning)) (error.is_survived ? was_restarted : has_lost_a_peer) = true;

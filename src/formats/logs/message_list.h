@@ -22,6 +22,9 @@ class MessageList {
   // The one that was last added or repeated, if no step has been logged since.
   LoggedMessage* latest_error();
 
+  // Removes that one, which must exist.
+  LoggedMessage take_latest_error();
+
   void move_into(LogMessages& messages);
 
  private:

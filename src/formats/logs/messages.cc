@@ -83,6 +83,13 @@ Meaning meaning_of_words(std::string_view text) {
   return contains_any(lowered, {"grad"}) ? Meaning::kNanGradient : Meaning::kNanTensor;
 }
 
+Meaning meaning_of_assertion(std::string_view code) {
+  if (!code.starts_with("assert ") || !contains_any(code, {"isnan(", "isinf(", "isfinite("})) {
+    return Meaning::kOtherError;
+  }
+  return contains_any(code, {"loss"}) ? Meaning::kNanLoss : Meaning::kNanTensor;
+}
+
 // None if the line denies it, or only speaks of a check.
 std::optional<Meaning> home_made_meaning(std::string_view text, const SignatureMatch& match) {
   const std::string before = io::lower_case(text.substr(0, match.at.begin));
@@ -106,8 +113,7 @@ bool is_about_a_process(Meaning meaning) {
 
 // What a shell prints when the kernel has killed its child.
 bool is_shell_kill(std::string_view text) {
-  return text.starts_with("Killed") ? io::trimmed(text) == "Killed"
-                                    : text.find(" Killed  ") != kNone;
+  return text.starts_with("Killed") && io::trimmed(text) == "Killed";
 }
 
 // One process's traceback, up to its exception.
@@ -261,6 +267,9 @@ class MessageReader::State {
     } else if (stack) {
       take_frame(*stack, *error);
     }
+    if (error->meaning == Meaning::kOtherError && text == "AssertionError" && stack) {
+      error->meaning = meaning_of_assertion(stack->frame.text);
+    }
     const bool is_ignored = stack && stack->is_ignored;
     const Reach reach = stack ? stack->reach : Reach::kUnknown;
     if (stack && !signs.has_stack) stacks_.erase(line.rank);
@@ -273,9 +282,17 @@ class MessageReader::State {
   void keep(LoggedMessage message, Reach reach = Reach::kUnknown) {
     if (!is_notice(message.meaning) && message.meaning != Meaning::kOtherError) {
       // This is the text that the exception above announced.
-      if (std::exchange(awaits_text_, false) && raised_line_ != message.source.line) {
+      const LoggedMessage* above = list_.latest_error();
+      if (awaits_text_ && raised_line_ != message.source.line && !message.is_raised && above &&
+          above->meaning == Meaning::kOtherError && above->rank == message.rank) {
+        LoggedMessage heading = list_.take_latest_error();
         message.is_raised = true;
+        if (!heading.frame.file.empty()) {
+          message.frame = std::move(heading.frame);
+          message.frame_line = heading.frame_line;
+        }
       }
+      awaits_text_ = false;
     }
     list_.add(std::move(message), reach);
   }
@@ -313,7 +330,7 @@ class MessageReader::State {
   }
 
   void read_plain(const LogLine& line) {
-    if (is_shell_kill(line.text.substr(0, 120))) {
+    if (is_shell_kill(line.text)) {
       return keep(message_at(line, Meaning::kKilled, 0, 0));
     }
     if (!list_.has_errors()) return read_settings(line, messages_.settings);

@@ -157,6 +157,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {kKilled, "process rank {#} with PID {*} exited on signal 9"},
     {kKilled, "exits with return code = -9"},
     {kKilled, "is killed by signal: Killed"},
+    {kKilled, " Killed        "},
     {kKilled, "died with <Signals.SIGKILL"},
     {kNativeCrash, "(exitcode: -11) local_rank: {#}"},
     {kNativeCrash, "process {#} terminated with signal SIGSEGV"},

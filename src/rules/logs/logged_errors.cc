@@ -288,8 +288,9 @@ Finding silent_failure(const std::vector<const RunLog*>& logs) {
       .rule = "error/silent-process",
       .role = Role::kSymptom,
       .confidence = Confidence::kLikely,
-      .message = fmt::format("{} failed or hung, and the log does not say why",
-                             silent.size() == 1 ? named_ranks(silent) : "a process of the job"),
+      .message = fmt::format("{} failed or {}, and the log does not say why",
+                             silent.size() == 1 ? named_ranks(silent) : "a process of the job",
+                             error.meaning == kPeerLost ? "hung" : "was stopped from outside"),
       .where = {place_in_log(log, error, "this only follows from it")},
       .fixes = {{fmt::format(
           "Find the log of {}, and the system log of its host.",
