@@ -149,7 +149,8 @@ std::optional<FailingRecords> failing_records(const rules::CurveVerdict& verdict
   if ((total > 0 && steps * batch >= total) || (has_wrapped && !is_endless)) return {};
 
   FailingRecords records{.spans = spans_of(done * batch, steps * batch, files, total)};
-  if (done > 0) records.previous = spans_of((done - 1) * batch, batch, files, total);
+  const std::int64_t from = std::max<std::int64_t>(done - 1, 0);
+  records.nearby = spans_of(from * batch, (done + steps + 1 - from) * batch, files, total);
   records.reasoning =
       fmt::format("the data is not shuffled, so after {} good steps of {} the run was reading {}{}",
                   done, batch, described(records.spans),

@@ -27,8 +27,9 @@ struct RecordSpan {
 // The records that were being read when an unshuffled run failed.
 struct FailingRecords {
   std::vector<RecordSpan> spans{};
-  // Those of the step before: a bad gradient shows in the loss one step later.
-  std::vector<RecordSpan> previous{};
+  // With a batch more on each side: a bad gradient shows in the loss one step later, and a sparse
+  // log does not tell whether it counts from 0.
+  std::vector<RecordSpan> nearby{};
   std::string reasoning{};
 };
 

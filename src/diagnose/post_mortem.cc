@@ -265,7 +265,7 @@ class PostMortem {
                             Findings& causes) {
     const auto records = failing_records(verdict, config, remains_.data);
     if (!records) return false;
-    for (const auto* spans : {&records->spans, &records->previous}) {
+    for (const auto* spans : {&records->spans, &records->nearby}) {
       const auto is_inside = [&](const Place& place) {
         return std::ranges::any_of(*spans, [&](const RecordSpan& it) { return it.holds(place); });
       };
@@ -284,7 +284,7 @@ class PostMortem {
         cause.where.front().step = verdict.finding.where.front().step;
         add_note(cause, {"records",
                          records->reasoning +
-                             (spans == &records->previous ? "; this is in the batch before" : "")});
+                             (spans == &records->nearby ? "; this is one batch from there" : "")});
       }
       if (!causes.empty()) return true;
     }

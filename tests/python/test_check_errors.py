@@ -176,9 +176,9 @@ TORCHRUN = (
 @pytest.mark.parametrize(
     ("launcher", "fault", "rule"),
     [
-        pytest.param(TORCHRUN, "label", "label/out-of-range", id="torchrun"),
+        pytest.param(TORCHRUN, "label", "label/out-of-range", id="torchrun", marks=pytest.mark.slow),
         pytest.param(TORCHRUN, "kill", "error/run-crashed", id="killed", marks=pytest.mark.slow),
-        pytest.param("", "label", "label/out-of-range", id="spawn", marks=pytest.mark.slow),
+        pytest.param("", "label", "label/out-of-range", id="spawn"),
     ],
 )
 def test_the_rank_that_failed_first_is_named(tmp_path, launcher, fault, rule):

@@ -344,6 +344,7 @@ TEST_F(PostMortem, AStepOfAnUnshuffledRunLeadsToItsRecords) {
   EXPECT_THAT(note_of(top("false", steps(0, 10), {}), "records"), HasSubstr("44 to 47"));
   EXPECT_THAT(note_of(top("false", steps(0, 15, 5), {}), "records"), HasSubstr("64 to 83"));
   EXPECT_EQ(note_of(top("true", steps(1, 10), {42}), "records"), "");
+  EXPECT_EQ(top("false", steps(1, 10), {37, 90}).where.at(0).record, 37);
   // The run never reached this record, so the failure is still open.
   EXPECT_EQ(top("false", steps(1, 10), {90}).where.at(0).file, "train.log");
 }
