@@ -14,7 +14,7 @@ from PIL import Image
 from torch.nn import functional
 
 import whynan
-from conftest import text_at
+from conftest import descend, network, regression, sgd, text_at
 
 CALM = "".join(f"step {step} loss {2 + 1 / step:.4f}\n" for step in range(1, 10))
 
@@ -146,6 +146,48 @@ def test_a_loader_worker_is_not_blamed_for_its_image(tmp_path):
     assert finding["where"][0]["sample"] == str(path)
 
 
+def leave_a_run(folder, inputs, targets, rate_at):
+    """Trains on rows in their order, four at a time, with a log and a checkpoint every 5 steps."""
+    model = network()
+    optimizer = sgd(model)
+    lines = [f"Namespace(batch_size=4, lr={rate_at(40)}, shuffle=False)\n"]
+    for step, (x, y) in enumerate(zip(inputs.split(4), targets.split(4)), 1):
+        optimizer.param_groups[0]["lr"] = rate_at(step)
+        loss = functional.mse_loss(model(x), y)
+        descend(optimizer, loss)
+        lines.append(f"step {step} loss {loss.item():.5g} lr {rate_at(step)}\n")
+        if step % 5 == 0:
+            torch.save({"model": model.state_dict(), "step": step}, folder / f"step-{step}.pt")
+    (folder / "train.log").write_text("".join(lines))
+    rows = (",".join(map(str, row)) for row in torch.cat([inputs, targets], 1).tolist())
+    (folder / "train.csv").write_text("a,b,c,d,target\n" + "\n".join(rows))
+    return whynan.check(folder)
+
+
+def notes_of(finding):
+    return {note["label"]: note["text"] for note in finding["notes"]}
+
+
+def test_a_bad_row_is_the_cause_of_the_nan_in_the_log_and_in_the_checkpoints(tmp_path, seeded):
+    inputs, targets = regression(160)
+    inputs[90, 2] = float("nan")
+    report = leave_a_run(tmp_path, inputs, targets, lambda step: 0.01)
+    cause, *rest = report.findings
+    assert (cause["where"][0]["record"], cause["where"][0]["step"]) == (90, 23), str(report)
+    assert "records 88 to 91" in notes_of(cause)["records"]
+    assert "step-20.pt, the last sound checkpoint" in notes_of(cause)["resume"]
+    assert [finding["role"] for finding in rest] == ["symptom", "symptom"], str(report)
+
+
+def test_an_explosion_is_resumed_from_before_it_began(tmp_path, seeded):
+    report = leave_a_run(tmp_path, *regression(160), lambda step: 0.01 if step < 23 else 2.0)
+    cause, *rest = report.findings
+    assert cause["rule"].startswith("divergence/"), str(report)
+    assert cause["facts"]["rate_to_try"] == 0.2
+    assert "step-20.pt, the last sound checkpoint" in notes_of(cause)["resume"]
+    assert {finding["role"] for finding in rest} == {"symptom"}, str(report)
+
+
 JOB = """
 import os, signal, sys, time, torch
 import torch.distributed as dist
@@ -176,7 +218,9 @@ TORCHRUN = (
 @pytest.mark.parametrize(
     ("launcher", "fault", "rule"),
     [
-        pytest.param(TORCHRUN, "label", "label/out-of-range", id="torchrun", marks=pytest.mark.slow),
+        pytest.param(
+            TORCHRUN, "label", "label/out-of-range", id="torchrun", marks=pytest.mark.slow
+        ),
         pytest.param(TORCHRUN, "kill", "error/run-crashed", id="killed", marks=pytest.mark.slow),
         pytest.param("", "label", "label/out-of-range", id="spawn"),
     ],
