@@ -25,7 +25,7 @@ class Examination {
 
   ReportData run() && {
     if (survey_batches()) {
-      if (first_failure_) explain_failures();
+      if (first_failure_) explain_failures(*first_failure_);
       add_survey();
       if (!job_.fix_path.empty()) repair(subject_, job_, plan_, report_);
     } else if (!job_.fix_path.empty()) {
@@ -56,13 +56,11 @@ class Examination {
     return true;
   }
 
-  void explain_failures() {
-    if (blame_statistics()) return;
+  void explain_failures(const Emulation& first) {
+    if (blame_statistics(first)) return;
     for (const int batch : failing_batches_) {
       const Trial trial{.batch = batch, .wide = plan_.change.wide};
-      const Emulation run = first_failure_ && batch == failing_batches_.front()
-                                ? std::move(*first_failure_)
-                                : attempt(trial);
+      const Emulation run = batch == failing_batches_.front() ? first : attempt(trial);
       if (!outcome_of(run, job_.dtype).passes()) search(trial, run);
     }
     if (report_.findings.size() == 1 && job_.batches > 1) {
@@ -76,9 +74,9 @@ class Examination {
   }
 
   // Whether the model is sound once its statistics fit. The overflow is then only where it shows.
-  bool blame_statistics() {
+  bool blame_statistics(const Emulation& failing) {
     const std::vector<Layer>& layers = survey_.layers();
-    if (!first_failure_ || std::ranges::none_of(layers, is_stale, &Layer::facts)) return false;
+    if (std::ranges::none_of(layers, is_stale, &Layer::facts)) return false;
     const bool were_never_measured = std::ranges::all_of(layers, [](const Layer& layer) {
       return !layer.facts.misfit || layer.facts.has_initial_statistics;
     });
@@ -94,7 +92,7 @@ class Examination {
       error = std::max(error, outcome.error);
     }
     report_.findings.push_back(
-        rules::stale_statistics_cause(survey_, refitted, error, *first_failure_, job_));
+        rules::stale_statistics_cause(survey_, refitted, error, failing, job_));
     plan_.change = trial;
     return true;
   }
