@@ -134,7 +134,9 @@ void bind_experiment(nb::module_& m) {
       .def_rw("patches", &Experiment::patches)
       .def_rw("without_transform", &Experiment::without_transform, accepts_none())
       .def_rw("use_batch_statistics", &Experiment::use_batch_statistics)
+      .def_rw("use_running_statistics", &Experiment::use_running_statistics)
       .def_rw("initialise_bad_state", &Experiment::initialise_bad_state)
+      .def_rw("absurd_weight", &Experiment::absurd_weight)
       .def_rw("optimizer_settings", &Experiment::optimizer_settings);
   m.attr("OTHER_SAMPLE") = kOtherSample;
   bind_record<Trial>(m, "Trial")

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -48,9 +49,13 @@ struct Experiment {
   std::optional<Source> without_transform{};
   // Every batch normalisation uses the statistics of the batch, whatever its mode.
   bool use_batch_statistics = false;
+  // A batch normalisation that gets one value per channel uses its running statistics.
+  bool use_running_statistics = false;
   // Every weight and buffer that holds a non-finite value starts afresh: a running variance at 1,
   // any other buffer at 0, a weight from a normal distribution of deviation 0.02.
   bool initialise_bad_state = false;
+  // With the above: so does every weight that holds a value of this size.
+  double absurd_weight = std::numeric_limits<double>::infinity();
   // Other values for keys of `Sighting::optimizer_settings`; only for `Harm::kWeights`.
   std::map<std::string, double> optimizer_settings{};
 };

@@ -8,6 +8,7 @@
 #include <limits>
 #include <utility>
 
+#include "blame/ancestry.h"
 #include "numeric/dtype.h"
 
 namespace whynan {
@@ -51,10 +52,27 @@ struct Argument {
     Patch patch = patch_of(trace, op, Kind::kClamp);
     patch.low = low;
     patch.high = high;
-    const std::string range = high == kUnbounded   ? fmt::format("to at least {}", low)
-                              : low == -kUnbounded ? fmt::format("to at most {}", high)
-                                                   : fmt::format("between {} and {}", low, high);
-    return remedy(fmt::format("clamp {} {}", title(), range), std::move(patch));
+    const std::string range = high == kUnbounded ? fmt::format("to at least {:.7g}", low)
+                              : low == -kUnbounded
+                                  ? fmt::format("to at most {:.7g}", high)
+                                  : fmt::format("between {:.7g} and {:.7g}", low, high);
+    Remedy clamp = remedy(fmt::format("clamp {} {}", title(), range), std::move(patch));
+    if (is_wholly_outside(low, high) && carries_gradient()) {
+      clamp.objection = "every element is clamped, so no gradient passes";
+    }
+    return clamp;
+  }
+
+  // By more than rounding.
+  bool is_wholly_outside(double low, double high) const {
+    constexpr double kMargin = 1e-3;
+    const Stats& stats = value().stats;
+    return stats.max < low - kMargin || stats.min > high + kMargin;
+  }
+
+  bool carries_gradient() const {
+    const ValueId id = trace.op(op).inputs.at(static_cast<std::size_t>(position)).value;
+    return blame::depends_on(trace, id, Provenance::kParameter);
   }
 };
 
@@ -209,7 +227,9 @@ std::optional<Remedy> divide_by_at_least_one(const Trace& trace, OpId op) {
   // A soft count may be below 1 and yet be meant.
   const Stats& stats = count->value().stats;
   if (stats.min < 0 || stats.min_nonzero_abs < 1) return off_zero(*count);
-  return complete(count->clamped(1, kUnbounded));
+  Remedy remedy = complete(count->clamped(1, kUnbounded));
+  remedy.objection.clear();  // A count has no gradient to lose.
+  return remedy;
 }
 
 std::optional<Remedy> guard_mean(const Trace& trace, OpId op) {

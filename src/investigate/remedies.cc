@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <utility>
 
 #include "blame/ancestry.h"
@@ -66,6 +67,51 @@ std::optional<Remedy> without_samples(const Inquiry& inquiry) {
       .tests_the_diagnosis = !is_alone && blamed->is_certain};
 }
 
+// For a sample that is valid, and that the program has to cope with.
+std::optional<Remedy> without_valid_samples(const Inquiry& inquiry) {
+  std::optional<Remedy> remedy = without_samples(inquiry);
+  if (remedy) remedy->objection = "the fault is not the sample's, so another may fail too";
+  return remedy;
+}
+
+// For a value that is out of a range, where the range may be what is wrong.
+std::optional<Remedy> without_rare_samples(const Inquiry& inquiry) {
+  constexpr std::int64_t kRare = 32;
+  std::optional<Remedy> remedy = without_samples(inquiry);
+  const auto blamed = blamed_rows(inquiry);
+  if (!remedy || !blamed) return {};
+  const std::int64_t seen = (inquiry.sighting.step + 1) * inquiry.trace.batch(blamed->batch).size;
+  if (seen < kRare * std::ssize(blamed->rows)) {
+    remedy->objection = "too few samples were seen to tell that this is an exception";
+  }
+  return remedy;
+}
+
+bool comes_from_samples_alone(const Trace& trace, ValueId value) {
+  return !blame::depends_on(trace, value, Provenance::kParameter) &&
+         std::ranges::any_of(blame::ancestors_of(trace, value),
+                             [&](ValueId id) { return trace.value(id).batch.has_value(); });
+}
+
+// What decided that `op` has nothing to reduce: its targets, or the mask of the first selection.
+std::optional<ValueId> selector_of(const Trace& trace, const Op& op) {
+  if (const Operand* targets = op.operand(OperandRole::kCritical)) return targets->value;
+  if (op.inputs.empty()) return {};
+  std::optional<ValueId> selector;
+  for (const ValueId id : blame::ancestors_of(trace, op.inputs.front().value)) {
+    if (trace.value(id).stats.count > 0) continue;
+    const Op* maker = trace.producer_of(id);
+    selector = maker && !maker->inputs.empty() ? maker->inputs.back().value : id;
+  }
+  return selector;
+}
+
+// A sample that is a batch of its own, and holds no target, leaves no gradient under any guard.
+bool is_lone_and_empty(const Inquiry& inquiry, std::optional<ValueId> selector) {
+  return selector && inquiry.samples && inquiry.trace.batch(inquiry.samples->batch).size == 1 &&
+         comes_from_samples_alone(inquiry.trace, *selector);
+}
+
 std::optional<Remedy> stable_formula(const Inquiry& inquiry) {
   std::vector<OpId> suspects;
   if (const auto op = failing_op(inquiry)) suspects.push_back(*op);
@@ -105,6 +151,10 @@ void for_bad_sample(const Inquiry& inquiry, Remedies& remedies) {
   offer(remedies, without_samples(inquiry));
 }
 
+void for_bad_index(const Inquiry& inquiry, Remedies& remedies) {
+  offer(remedies, without_rare_samples(inquiry));
+}
+
 void for_bad_target(const Inquiry& inquiry, Remedies& remedies) {
   const auto op = failing_op(inquiry);
   if (!op) return;
@@ -115,7 +165,7 @@ void for_bad_target(const Inquiry& inquiry, Remedies& remedies) {
     remedies.push_back(set_argument(inquiry.trace, *op, "ignore_index", id, rules::number(id)));
     remedies.back().action += ", if that id means \"unlabelled\"";
   }
-  offer(remedies, without_samples(inquiry));
+  offer(remedies, without_rare_samples(inquiry));
 }
 
 void for_no_alignment(const Inquiry& inquiry, Remedies& remedies) {
@@ -152,7 +202,10 @@ void for_negative(const Inquiry& inquiry, Remedies& remedies) {
   // A clamp would only hide a value that is wrong before the model has touched it.
   const bool is_in_data =
       !blame::depends_on(trace, *operand, Provenance::kParameter) && !inquiry.is_rounding_residue();
-  if (is_in_data) offer(remedies, without_samples(inquiry));
+  if (auto remedy = is_in_data ? without_rare_samples(inquiry) : std::nullopt) {
+    remedy->action += ", if the negative value is a mistake in the data";
+    remedies.push_back(std::move(*remedy));
+  }
   offer(remedies, at(inquiry, failing_op(inquiry), guard));
 }
 
@@ -169,26 +222,28 @@ void for_leaking_mask(const Inquiry& inquiry, Remedies& remedies) {
 
 void for_masked_row(const Inquiry& inquiry, Remedies& remedies) {
   for_leaking_mask(inquiry, remedies);
-  offer(remedies, without_samples(inquiry));
+  offer(remedies, without_valid_samples(inquiry));
 }
 
 void for_no_elements(const Inquiry& inquiry, Remedies& remedies) {
   const auto op = failing_op(inquiry);
   if (!op) return;
-  // A sample that is a batch of its own, and has nothing to learn from, leaves no gradient.
-  const bool is_alone = inquiry.samples && inquiry.trace.batch(inquiry.samples->batch).size == 1;
   const Op& reduction = inquiry.trace.op(*op);
   if (reduction.op_class == OpClass::kSpread) {
     remedies.push_back(set_argument(inquiry.trace, *op, "correction", 0, "0"));
     return;
   }
-  if (is_alone) offer(remedies, without_samples(inquiry));
+  if (is_lone_and_empty(inquiry, selector_of(inquiry.trace, reduction))) {
+    offer(remedies, without_samples(inquiry));
+  }
   offer(remedies, guard_mean(inquiry.trace, *op));
 }
 
 void for_zero_count(const Inquiry& inquiry, Remedies& remedies) {
   offer(remedies, at(inquiry, failing_op(inquiry), divide_by_at_least_one));
-  offer(remedies, without_samples(inquiry));
+  offer(remedies, is_lone_and_empty(inquiry, inquiry.mechanism.operand)
+                      ? without_samples(inquiry)
+                      : without_valid_samples(inquiry));
 }
 
 void for_underflow(const Inquiry& inquiry, Remedies& remedies) {
@@ -231,6 +286,23 @@ void for_carried_state(const Inquiry& inquiry, Remedies& remedies) {
 void for_statistics(const Inquiry& /*inquiry*/, Remedies& remedies) {
   remedies.push_back({.action = "let the BatchNorm layers use the statistics of the batch",
                       .experiment = {.use_batch_statistics = true}});
+}
+
+void for_batch_of_one(const Inquiry& inquiry, Remedies& remedies) {
+  if (inquiry.sighting.harm != Harm::kError) return;
+  remedies.push_back({.action = "put the BatchNorm layers in evaluation mode for a batch of one",
+                      .experiment = {.use_running_statistics = true}});
+}
+
+void for_absurd_weight(const Inquiry& inquiry, Remedies& remedies) {
+  constexpr double kBeyondAnyTrained = 1e6;
+  const auto climb = inquiry.climb();
+  if (!climb) return;
+  const Value& weight = inquiry.trace.value(climb->foot);
+  remedies.push_back(
+      {.action = fmt::format("initialise `{}`, and any other such tensor", weight.name),
+       .experiment = {.initialise_bad_state = true,
+                      .absurd_weight = std::min(weight.peak(), kBeyondAnyTrained)}});
 }
 
 void for_bad_state(const Inquiry& inquiry, Remedies& remedies) {
@@ -278,7 +350,8 @@ constexpr auto kChoices = std::to_array<Choice>({
     {"label/masked-target", for_bad_sample},
     {"label/no-alignment", for_no_alignment},
     {"label/out-of-range", for_bad_target},
-    {"limit/index-out-of-range", for_bad_sample},
+    {"limit/index-out-of-range", for_bad_index},
+    {"norm/degenerate-batch", for_batch_of_one},
     {"norm/frozen-statistics", for_statistics},
     {"norm/non-finite-statistics", for_bad_state},
     {"norm/stale-statistics", for_statistics},
@@ -289,6 +362,7 @@ constexpr auto kChoices = std::to_array<Choice>({
     {"transform/non-finite-output", for_transform},
     {"underflow/lost-epsilon", for_underflow},
     {"underflow/rounds-to-zero", for_underflow},
+    {"weights/absurd", for_absurd_weight},
     {"weights/non-finite", for_bad_state},
     {"weights/optimizer-state", for_bad_state},
 });

@@ -17,6 +17,8 @@ struct Remedy {
   bool is_complete = false;
   // False when it may well fail although the diagnosis is right.
   bool tests_the_diagnosis = true;
+  // Why a finite step would prove nothing, if it would not: "the sample is not at fault".
+  std::string objection{};
 };
 
 using Remedies = std::vector<Remedy>;

@@ -3,7 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include "investigate/remedies.h"
@@ -18,7 +22,7 @@ constexpr int kMostTrials = 3;
 enum class Verdict {
   kSaysNothing,
   kFails,
-  kIsFinite,  // But there is no loss, or no live gradient, to show for it.
+  kIsFinite,  // But that proves nothing: there is no loss, no live gradient, or an objection.
   kProves,
 };
 
@@ -29,14 +33,22 @@ std::int64_t count_alive(const Trial& trial) {
                                [](const Stats& stats) { return stats.zeros < stats.count; });
 }
 
-std::string_view type_of(std::string_view error) { return error.substr(0, error.find(':')); }
+// An error's type and first words, without the numbers that differ from one sample to the next.
+std::string gist_of(std::string_view error) {
+  constexpr std::size_t kLetters = 32;
+  std::string gist;
+  for (const char letter : error.substr(0, error.find('\n'))) {
+    if (gist.size() < kLetters && std::isalpha(static_cast<unsigned char>(letter))) gist += letter;
+  }
+  return gist;
+}
 
 Verdict weigh(const Trial& trial, const Sighting& sighting) {
   if (trial.is_refused) return Verdict::kSaysNothing;
   if (!trial.error.empty()) {
     // Another error may come from the way in which the change was made.
     const bool is_the_same =
-        sighting.harm == Harm::kError && type_of(trial.error) == type_of(sighting.error);
+        sighting.harm == Harm::kError && gist_of(trial.error) == gist_of(sighting.error);
     return is_the_same ? Verdict::kFails : Verdict::kSaysNothing;
   }
   if (!std::isfinite(trial.loss.value_or(0)) || !std::ranges::all_of(trial.results, is_finite)) {
@@ -49,18 +61,62 @@ Verdict weigh(const Trial& trial, const Sighting& sighting) {
   return trial.loss && count_alive(trial) > 0 ? Verdict::kProves : Verdict::kIsFinite;
 }
 
-std::string proof_of(const Trial& trial, const Sighting& sighting) {
-  return fmt::format(
-      "{} fails again as it was; with the first fix its loss is {} and its {} finite, {} of {} "
-      "gradients not 0",
-      sighting.harm == Harm::kEvaluation ? "the batch" : fmt::format("step {}", sighting.step),
-      rules::number(trial.loss.value_or(0)),
-      sighting.harm == Harm::kWeights ? "update is" : "gradients are", count_alive(trial),
-      trial.gradients.size());
+// The unchanged step must fail in the way that was seen.
+bool reproduces(const Trial& unchanged, const Sighting& sighting) {
+  if (weigh(unchanged, sighting) != Verdict::kFails) return false;
+  const bool is_loss_finite = unchanged.loss && std::isfinite(*unchanged.loss);
+  switch (sighting.harm) {
+    case Harm::kLoss:
+      return !is_loss_finite;
+    case Harm::kGradient:
+      return is_loss_finite;
+    case Harm::kError:
+      return !unchanged.error.empty();
+    default:
+      return !std::ranges::all_of(unchanged.results, is_finite) ||
+             (sighting.harm == Harm::kEvaluation && !is_loss_finite);
+  }
 }
 
-std::string describe(const Trial& trial, Verdict verdict) {
+// The last loss that the watch saw at `step` or before it.
+std::optional<double> loss_up_to(const History& history, std::int64_t step) {
+  std::optional<double> loss;
+  for (const Reading& reading : history.readings()) {
+    if (reading.step <= step) loss = reading.loss;
+  }
+  return loss;
+}
+
+// What a proof for this one step leaves open.
+std::optional<std::string> limit_of(const Trial& trial, const History& history,
+                                    const rules::Inquiry& inquiry) {
+  constexpr double kFarAbove = 1000;
+  if (inquiry.growth) return "the weights have grown already, so go back to earlier ones";
+  const std::optional<double> before = loss_up_to(history, inquiry.sighting.step - 1);
+  if (before && std::abs(trial.loss.value_or(0)) > kFarAbove * std::max(std::abs(*before), 1.0)) {
+    return fmt::format(
+        "the loss was {} a step earlier, so even with the fix the update may do harm",
+        rules::number(*before));
+  }
+  return {};
+}
+
+std::string proof_of(const Trial& trial, const Sighting& sighting) {
+  const std::string step =
+      sighting.harm == Harm::kEvaluation ? "the batch" : fmt::format("step {}", sighting.step);
+  const std::int64_t alive = count_alive(trial);
+  const std::string share = std::cmp_less(alive, trial.gradients.size())
+                                ? fmt::format(" ({} of {} tensors)", alive, trial.gradients.size())
+                                : "";
+  return fmt::format(
+      "{} fails again as it was, and with the fix gives loss {}{} and finite, non-zero gradients{}",
+      step, rules::number(trial.loss.value_or(0)),
+      sighting.harm == Harm::kWeights ? ", a finite update" : "", share);
+}
+
+std::string describe(const Remedy& remedy, const Trial& trial, Verdict verdict) {
   if (verdict == Verdict::kIsFinite) {
+    if (!remedy.objection.empty()) return "the step is then finite, but " + remedy.objection;
     if (!trial.loss) return "that part is then finite, but the step is not known up to its loss";
     return "the loss is then finite, but no live gradient is left to prove it";
   }
@@ -85,12 +141,12 @@ void verify_fixes(Bench& bench, const History& history, const rules::Inquiry& in
   const auto attempt = [&](const Experiment& experiment) {
     Trial trial = bench.attempt(experiment);
     // An update is repeated on its own, after a loss that the watch has seen.
-    if (sighting.harm == Harm::kWeights && !trial.loss && !history.readings().empty()) {
-      trial.loss = history.readings().back().loss;
+    if (sighting.harm == Harm::kWeights && !trial.loss) {
+      trial.loss = loss_up_to(history, sighting.step);
     }
     return trial;
   };
-  if (weigh(attempt({}), sighting) != Verdict::kFails) return;
+  if (!reproduces(attempt({}), sighting)) return;
 
   int trials = 0;
   bool is_in_doubt = false;
@@ -100,17 +156,21 @@ void verify_fixes(Bench& bench, const History& history, const rules::Inquiry& in
     if (trials == kMostTrials) break;
     const Trial trial = attempt(remedy.experiment);
     trials += trial.is_refused ? 0 : 1;
-    const Verdict verdict = weigh(trial, sighting);
+    Verdict verdict = weigh(trial, sighting);
+    if (verdict == Verdict::kProves && !remedy.objection.empty()) verdict = Verdict::kIsFinite;
     if (verdict == Verdict::kSaysNothing) continue;
     if (verdict == Verdict::kProves) {
       if (remedy.is_complete) finding.fixes.clear();
       finding.fixes.insert(finding.fixes.begin(), fix_of(remedy, trial, true));
       notes.push_back({"proved", proof_of(trial, sighting)});
+      if (const auto limit = limit_of(trial, history, inquiry)) notes.push_back({"limit", *limit});
       is_in_doubt = false;
       break;
     }
-    notes.push_back({"tried", fmt::format("{}: {}", remedy.action, describe(trial, verdict))});
-    if (verdict == Verdict::kIsFinite && !std::exchange(has_partial_cure, true)) {
+    notes.push_back({"tried", remedy.action + ": " + describe(remedy, trial, verdict)});
+    if (verdict == Verdict::kIsFinite && !std::exchange(has_partial_cure, true) &&
+        remedy.objection.empty()) {
+      if (remedy.is_complete) finding.fixes.clear();
       finding.fixes.push_back(fix_of(remedy, trial, false));
     }
     is_in_doubt |= verdict == Verdict::kFails && remedy.tests_the_diagnosis;

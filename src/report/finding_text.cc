@@ -21,6 +21,8 @@ namespace {
 constexpr std::size_t kPlacesShown = 5;
 // With less room than this beside its marker, a note that does not fit goes under the marker.
 constexpr int kNarrowestNote = 40;
+// Of a line of code, which is there to be copied and so is never wrapped.
+constexpr std::string_view kCodeLabel = "write";
 
 std::string join_known(std::string_view left, std::string_view right) {
   return fmt::format("{}{}{}", left, left.empty() || right.empty() ? "" : ": ", right);
@@ -167,7 +169,10 @@ class FindingPrinter {
     }
     for (const Fix& fix : finding_.fixes) {
       notes.push_back({"fix", fix.verified ? fix.text + " (verified)" : fix.text});
-      if (!fix.changed_line.empty()) notes.push_back({"write", fix.changed_line});
+      const std::size_t code = fix.changed_line.find_first_not_of(" \t");
+      if (code != std::string::npos) {
+        notes.push_back({std::string(kCodeLabel), fix.changed_line.substr(code)});
+      }
     }
     for (const Note& note : finding_.notes) {
       if (note.label == kProofLabel) notes.push_back(note);
@@ -183,10 +188,12 @@ class FindingPrinter {
     for (const Note& note : notes) label_width = std::max(label_width, width_of(note.label) + 2);
     const std::string line_break = "\n" + std::string(kColumns - room() + label_width, ' ');
     for (const Note& note : notes) {
+      const std::vector<std::string> lines = note.label == kCodeLabel
+                                                 ? std::vector{printable(note.text)}
+                                                 : wrap(note.text, room() - label_width);
       text_ += fmt::format("{:{}} {} {}{:{}}{}\n", "", gutter_, style_.paint(Tint::kBlue, "="),
                            style_.paint(Tint::kPlain, printable(note.label) + ":"), "",
-                           label_width - width_of(note.label) - 1,
-                           fmt::join(wrap(note.text, room() - label_width), line_break));
+                           label_width - width_of(note.label) - 1, fmt::join(lines, line_break));
     }
   }
 

@@ -64,8 +64,12 @@ class Diagnosis:
             self._first_repeat = self._first_repeat or trace
             return trace
 
+        def attempt(remedy: _core.Experiment) -> _core.Trial:
+            is_late = time.monotonic() > self._deadline
+            return _core.Trial(is_refused=True) if is_late else subject.attempt(remedy)
+
         try:
-            return investigate(run, self._sighting, training.weights.history, "torch")
+            return investigate(run, self._sighting, training.weights.history, "torch", attempt)
         except (MemoryError, RuntimeError) as error:
             if not tensors.is_out_of_memory(error):
                 raise

@@ -47,15 +47,17 @@ class Patcher(TorchFunctionMode):
                 use.formula = Formula(use.patch.kind, locate)
         self._locate = locate
         self._uses_batch_statistics = experiment.use_batch_statistics
+        self._uses_running_statistics = experiment.use_running_statistics
+        self._switches_norms = self._uses_batch_statistics or self._uses_running_statistics
         self._has_switched_a_norm = False
 
     @property
     def is_needed(self) -> bool:
-        return bool(self.uses) or self._uses_batch_statistics
+        return bool(self.uses) or self._switches_norms
 
     @property
     def made_every_change(self) -> bool:
-        is_switched = self._has_switched_a_norm or not self._uses_batch_statistics
+        is_switched = self._has_switched_a_norm or not self._switches_norms
         return is_switched and all(use.calls for use in self.uses)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,15 +67,23 @@ class Patcher(TorchFunctionMode):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         call = Call(func, args, kwargs)
-        if self._uses_batch_statistics and func is torch.nn.functional.batch_norm:
-            self._has_switched_a_norm = True
-            return call.with_arguments(running_mean=None, running_var=None, training=True).run()
+        if self._switches_norms and func is torch.nn.functional.batch_norm:
+            return self._in_other_mode(call).run()
         use = next((use for use in self.uses if self._is_target(use, call)), None)
         result = call.run() if use is None else self._patched(use, call)
         for each in self.uses:
             if each.formula is not None:
                 each.formula.follow(call, result)
         return result
+
+    def _in_other_mode(self, norm: Call) -> Call:
+        batch = norm.argument("input")
+        if self._uses_running_statistics and batch.numel() > batch.shape[1]:
+            return norm
+        self._has_switched_a_norm = True
+        if self._uses_running_statistics:
+            return norm.with_arguments(training=False)
+        return norm.with_arguments(running_mean=None, running_var=None, training=True)
 
     def _is_target(self, use: Use, call: Call) -> bool:
         patch = use.patch
@@ -140,7 +150,7 @@ def _changed(operand: Any, patch: _core.Patch) -> Any:
             raise CannotRepeatError("the operand is no tensor")
         return min(max(operand, patch.low), patch.high)
     if patch.kind is PatchKind.CLAMP:
-        return operand.clamp(**bounds_of(patch))  # type: ignore[call-overload]
+        return operand.clamp(**bounds_of(patch))
     if patch.kind is PatchKind.ZERO_NON_FINITE:
         return operand.nan_to_num(0, 0, 0)
     return operand + patch.amount * torch.eye(operand.shape[-1]).to(operand)

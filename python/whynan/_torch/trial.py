@@ -58,6 +58,7 @@ class WholeStep(Replay):
                 trial.is_refused = True
             except (Exception, SystemExit) as raised:
                 trial.error = describe_error(raised)
+                trial.is_refused = tensors.is_out_of_memory(raised)
         trial.is_refused |= not self._patcher.made_every_change
         if not trial.is_refused:
             trial.changed_line = changed_line(self._patcher.uses)
@@ -161,7 +162,10 @@ class WholeStep(Replay):
                         self._initialise(name, tensor, is_weight=is_weight)
 
     def _initialise(self, name: str, tensor: torch.Tensor, *, is_weight: bool) -> None:
-        if not self._experiment.initialise_bad_state or not tensors.is_bad(tensor):
+        if not self._experiment.initialise_bad_state:
+            return
+        is_absurd = is_weight and tensors.peaks([tensor])[0] >= self._experiment.absurd_weight
+        if not (is_absurd or tensors.is_bad(tensor)):
             return
         if is_weight:
             drawn = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))

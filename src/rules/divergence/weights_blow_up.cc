@@ -61,8 +61,8 @@ std::optional<Finding> check(const Inquiry& inquiry) {
   finding.where = {op ? place_of(inquiry.trace, *op, "the growth ends here, in the first bad value")
                       : place_at(sighting.source, "noticed here")};
   Place onset{.step = growth.onset, .phase = Phase::kUpdate, .tensor = growth.leader};
-  onset.module = growth.leader.substr(
-      0, growth.leader.find('.') == std::string::npos ? 0 : growth.leader.rfind('.'));
+  const std::size_t separator = growth.leader.find_last_of("./");
+  if (separator != std::string::npos) onset.module = growth.leader.substr(0, separator);
   onset.note = "the growth begins";
   if (!growth.leader.empty()) {
     onset.note = fmt::format("grows first, from {} to {}", number(growth.weight_before),

@@ -20,7 +20,7 @@ std::optional<Finding> check(const Inquiry& inquiry) {
           fmt::format("a mask's {} is used as a number by {}", infinity, title(trace, harmful)),
       .where = {place_of(trace, harmful, origin.turn ? "gives NaN" : "gives an infinity")},
       .fixes = {{"Leave the masked elements out of this op, or mask with a large finite number "
-                 "such as `torch.finfo(dtype).min / 2`."}}};
+                 "such as -1e9, or -1e4 in float16."}}};
   relate(finding, place_of(trace, trace.op(origin.path.front()), infinity + " enters here"));
   return finding;
 }

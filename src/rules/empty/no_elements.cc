@@ -27,8 +27,7 @@ std::optional<Finding> check_elements(const Inquiry& inquiry) {
   } else if (op->op_class == OpClass::kSpread) {
     finding.message = name + " was taken over a single value";
     finding.where = {place_of(trace, *op, "divides by n - 1, which is 0")};
-    finding.fixes = {
-        {"Pass `correction=0`, or skip groups and batches of one (`drop_last=True`)."}};
+    finding.fixes = {{"Pass `correction=0`, or skip groups and batches of one."}};
   } else {
     finding.message = name + " averaged over no targets: every one is ignored or has weight 0";
     finding.where = {place_of(trace, *op, "0 targets count")};
@@ -48,11 +47,10 @@ std::optional<Finding> check_count(const Inquiry& inquiry) {
   const bool is_a_length = zero.reason == blame::ZeroSource::Reason::kGiven &&
                            trace.value(zero.value).dtype == DType::kI64;
   if (zero.reason != blame::ZeroSource::Reason::kCountedNone && !is_a_length) return {};
-  Finding finding{
-      .confidence = Confidence::kProven,
-      .message = "an average was taken over nothing: the count that divides it is 0",
-      .where = {place_of(trace, *op, "divides by 0")},
-      .fixes = {{"Divide by `count.clamp(min=1)`, or skip what has nothing to count."}}};
+  Finding finding{.confidence = Confidence::kProven,
+                  .message = "an average was taken over nothing: the count that divides it is 0",
+                  .where = {place_of(trace, *op, "divides by 0")},
+                  .fixes = {{"Divide by `max(count, 1)`, or skip what has nothing to count."}}};
   if (zero.op) relate(finding, place_of(trace, trace.op(*zero.op), "counts nothing"));
   return finding;
 }

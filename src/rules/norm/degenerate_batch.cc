@@ -10,11 +10,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
   using Kind = blame::Mechanism::Kind;
   if (inquiry.mechanism.kind != Kind::kRefused && inquiry.mechanism.kind != Kind::kNoElements)
     return {};
-  return Finding{
-      .confidence = Confidence::kProven,
-      .message = "BatchNorm has too few values per channel to measure a variance",
-      .where = {place_of(inquiry.trace, *op, "needs at least 2 values per channel")},
-      .fixes = {{"Pass `drop_last=True` to the DataLoader, or use GroupNorm or LayerNorm."}}};
+  return Finding{.confidence = Confidence::kProven,
+                 .message = "BatchNorm has too few values per channel to measure a variance",
+                 .where = {place_of(inquiry.trace, *op, "needs at least 2 values per channel")},
+                 .fixes = {{"Drop the last, short batch (`drop_last` or `drop_remainder`), or use "
+                            "GroupNorm or LayerNorm."}}};
 }
 
 }  // namespace

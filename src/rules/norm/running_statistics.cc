@@ -89,7 +89,8 @@ std::optional<Finding> check_stale(const Inquiry& inquiry) {
 }
 
 bool is_running_statistic(const Value& value) {
-  return value.name.ends_with("running_mean") || value.name.ends_with("running_var");
+  return value.name.ends_with("running_mean") || value.name.ends_with("running_var") ||
+         value.name.ends_with("moving_mean") || value.name.ends_with("moving_variance");
 }
 
 std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
@@ -103,8 +104,7 @@ std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
                          bad_share(value->stats))},
       .notes = {{"since",
                  "no watched forward pass wrote it, so it probably came with a checkpoint"}},
-      .fixes = {
-          {"Load an earlier checkpoint, or call `reset_running_stats()` and measure them again."}}};
+      .fixes = {{"Load an earlier checkpoint, or reset the statistics and measure them again."}}};
   finding.where.front().tensor = value->name;
   return finding;
 }

@@ -29,7 +29,8 @@ std::optional<Finding> check_epsilon(const Inquiry& inquiry) {
       .facts = {{"eps", zero->epsilon}, {"dtype", std::string(name_of(dtype))}}};
   if (is_optimizer) {
     finding.where.front().tensor = inquiry.sighting.tensor;
-    finding.fixes = {{"Keep the weights in float32 and use autocast, or raise `eps` to 1e-4."}};
+    finding.fixes = {
+        {"Keep the weights in float32 and use mixed precision, or raise `eps` to 1e-4."}};
     return finding;
   }
   relate(finding, place_of(trace, trace.op(*zero->op), "the epsilon is lost here"));

@@ -39,7 +39,7 @@ std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
           is_first_step ? "training began" : "this step, and no watched update put it there"),
       .where = {first_use(inquiry, inquiry.origin->path, *value,
                           "first used here; " + bad_share(value->stats) + row)},
-      .fixes = {{is_first_step ? "Initialise it: `torch.empty` and `to_empty` do not. If it was "
+      .fixes = {{is_first_step ? "Initialise it: allocating it empty does not. If it was "
                                  "loaded, check the checkpoint."
                                : "Check whatever else writes it: its initialisation, a checkpoint, "
                                  "an average of weights."}}};
@@ -57,7 +57,7 @@ std::optional<Finding> check_absurd(const Inquiry& inquiry) {
                                          value.name, number(value.extreme())),
                   .where = {first_use(inquiry, climb->ops, value, "first used here")},
                   .facts = {{"peak", value.peak()}},
-                  .fixes = {{"Initialise it: `torch.empty` and `to_empty` do not. If it was "
+                  .fixes = {{"Initialise it: allocating it empty does not. If it was "
                              "loaded, check the checkpoint."}}};
   relate(finding, place_of(inquiry.trace, *op, "the first bad value"));
   return finding;

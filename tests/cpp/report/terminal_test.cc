@@ -85,6 +85,14 @@ whynan: failing (1 cause, 318 steps checked)
 )");
 }
 
+TEST(Terminal, AChangedLineLosesItsIndentationAndIsNeverWrapped) {
+  std::string code = "loss =  a";
+  while (code.size() < 200) code += " + a";
+  Finding finding = log_of_zero();
+  finding.fixes.at(0).changed_line = "  \t  " + code;
+  EXPECT_THAT(text_of(finding), HasSubstr("= write:      " + code + "\n"));
+}
+
 TEST(Terminal, ColourAddsNothingButEscapeCodes) {
   const ReportData report{.findings = {log_of_zero()}, .skipped = {{"f", "compiled"}}};
   std::string text = to_terminal(report, true);

@@ -1,0 +1,274 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "evidence/trace_builder.h"
+#include "investigate/investigate.h"
+#include "investigate/remedies.h"
+#include "investigate/stable_forms.h"
+#include "rules/finding_support.h"
+
+namespace whynan::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using Kind = Patch::Kind;
+
+constexpr Stats kAlive{.count = 4, .zeros = 3};
+constexpr Stats kDead{.count = 4, .zeros = 4};
+constexpr Stats kSpoiled{.count = 4, .nan = 1};
+
+Trial good() { return {.loss = 2.5, .gradients = {kAlive, kDead}, .changed_line = "  y = f(x)"}; }
+Trial bad() { return {.loss = kNan}; }
+
+bool is_unchanged(const Experiment& experiment) {
+  return experiment.patches.empty() && experiment.rows.empty();
+}
+
+bool is_verified(const Finding& finding) {
+  return std::ranges::any_of(finding.fixes, &Fix::verified);
+}
+
+std::string notes_of(const Finding& finding, const std::string& label) {
+  std::string text;
+  for (const Note& note : finding.notes) {
+    if (note.label == label) text += note.text + "\n";
+  }
+  return text;
+}
+
+Trace log_of_softmax() {
+  TraceBuilder b;
+  const ValueId shares = b.op("softmax", {b.weight("logits", {200, 0})}, {1, 0});
+  return b.ending_in({b.op("log", {shares}, {0, -kInf})});
+}
+
+// A subject whose repeat is always `step`. `unchanged` and `remedied` are what its trials give.
+class Verify : public testing::Test, private Subject {
+ protected:
+  Finding finding() {
+    attempts.clear();
+    return investigate(*this, sighting, history).at(0);
+  }
+
+  Trace step = log_of_softmax();
+  Trial unchanged = bad();
+  std::function<Trial(const Experiment&)> remedied = [](const Experiment&) { return good(); };
+  Sighting sighting{.source = {"train.py", 90}, .step = 30};
+  History history;
+  std::vector<Experiment> attempts;
+
+ private:
+  Trace run(const Experiment& /*experiment*/) override { return step; }
+  Trial attempt(const Experiment& experiment) override {
+    attempts.push_back(experiment);
+    return is_unchanged(experiment) ? unchanged : remedied(experiment);
+  }
+};
+
+TEST_F(Verify, AFixIsProvedByAFailingStepAndThenAGoodOne) {
+  const Finding found = finding();
+  ASSERT_EQ(attempts.size(), 2);
+  EXPECT_TRUE(is_unchanged(attempts[0]));
+  EXPECT_EQ(attempts[1].patches.at(0).kind, Kind::kLogSoftmax);
+  ASSERT_EQ(found.fixes.size(), 1);
+  EXPECT_TRUE(found.fixes[0].verified);
+  EXPECT_EQ(found.fixes[0].text, "Write `log_softmax(x)` for `log(softmax(x))`.");
+  EXPECT_EQ(found.fixes[0].changed_line, "  y = f(x)");
+  EXPECT_THAT(notes_of(found, "proved"),
+              HasSubstr("loss 2.5 and finite, non-zero gradients (1 of 2"));
+  EXPECT_FALSE(has_note(found, "limit"));
+}
+
+TEST_F(Verify, NothingIsTriedUnlessTheUnchangedStepFailsAsItWasSeenTo) {
+  const std::vector<std::pair<Harm, Trial>> others{
+      {Harm::kLoss, good()},
+      {Harm::kLoss, {.is_refused = true, .loss = kNan}},
+      {Harm::kLoss, {.error = "RuntimeError: out of memory"}},
+      {Harm::kLoss, {.loss = 1, .gradients = {kSpoiled}}},
+      {Harm::kGradient, bad()},
+      {Harm::kNormStatistics, bad()},
+      {Harm::kEvaluation, {.loss = 1, .gradients = {kSpoiled}}},
+  };
+  TraceBuilder b;
+  step = b.ending_in({b.op("sqrt", {b.weight("w", {-1, 4})}, {kNan, 2})});
+  for (const auto& [harm, trial] : others) {
+    sighting.harm = harm;
+    unchanged = trial;
+    EXPECT_FALSE(is_verified(finding()));
+    EXPECT_EQ(attempts.size(), 1);
+  }
+}
+
+TEST_F(Verify, OnlyAFiniteLossWithFiniteLiveGradientsIsAProof) {
+  const std::vector<std::pair<Trial, std::string>> trials{
+      {{.loss = kInf, .gradients = {kAlive}}, "the loss is still"},
+      {{.loss = 1, .gradients = {kAlive, kSpoiled}}, "the gradients are not finite"},
+      {{.loss = 1, .gradients = {kAlive}, .results = {kSpoiled}}, "results are still not finite"},
+      {{.loss = 1, .gradients = {kDead, kDead}}, "no live gradient"},
+      {{.loss = 1}, "no live gradient"},
+      {{.gradients = {kAlive}}, "not known up to its loss"},
+  };
+  for (const auto& [trial, why] : trials) {
+    remedied = [given = trial](const Experiment&) { return given; };
+    const Finding found = finding();
+    EXPECT_FALSE(is_verified(found) || has_note(found, "proved")) << why;
+    EXPECT_THAT(notes_of(found, "tried"), HasSubstr(why));
+  }
+}
+
+TEST_F(Verify, RemediesThatFailLowerTheConfidenceUnlessALaterOneWorks) {
+  ASSERT_EQ(finding().confidence, Confidence::kProven);
+  remedied = [](const Experiment&) { return bad(); };
+  EXPECT_EQ(finding().confidence, Confidence::kLikely);
+
+  remedied = [](const Experiment& e) {
+    return e.patches.at(0).kind == Kind::kShift ? good() : bad();
+  };
+  const Finding found = finding();
+  EXPECT_EQ(found.confidence, Confidence::kProven);
+  EXPECT_EQ(found.fixes.at(0).text, "Add 1e-08 to the argument of `log`.");
+  EXPECT_THAT(notes_of(found, "tried"), HasSubstr("log_softmax"));
+}
+
+TEST_F(Verify, AChangeThatCouldNotBeMadeIsNoEvidenceEitherWay) {
+  Trial refused = good();
+  refused.is_refused = true;
+  for (const Trial& trial : {refused, Trial{.error = "TypeError: no such keyword"}}) {
+    remedied = [&](const Experiment&) { return trial; };
+    const Finding found = finding();
+    EXPECT_FALSE(is_verified(found) || has_note(found, "tried"));
+    EXPECT_EQ(found.confidence, Confidence::kProven);
+  }
+}
+
+TEST_F(Verify, AnErrorCountsOnlyIfItIsTheOneThatWasSeen) {
+  sighting.harm = Harm::kError;
+  sighting.error = "IndexError: Target 3 is out of bounds.";
+  TraceBuilder b;
+  b.raise("cross_entropy", {b.weight("logits", {1, 2}), b.field("y", {1, 3}, DType::kI64)},
+          sighting.error)
+      .violation = Violation{.high = 2, .example = 3, .count = 1};
+  step = b.trace;
+  unchanged = {.error = sighting.error};
+  EXPECT_TRUE(is_verified(finding()));
+
+  remedied = [](const Experiment&) {
+    return Trial{.error = "IndexError: Target 12 is out of bounds."};
+  };
+  EXPECT_THAT(notes_of(finding(), "tried"), HasSubstr("still fails"));
+
+  unchanged = {.error = "IndexError: too many indices for tensor"};
+  finding();
+  EXPECT_EQ(attempts.size(), 1);
+}
+
+TEST_F(Verify, AClampOfEveryElementProvesNothingThoughOtherGradientsLive) {
+  const auto root_of = [](const Numbers& numbers, const Numbers& roots) {
+    TraceBuilder b;
+    return b.ending_in({b.op("sqrt", {b.weight("w", numbers)}, roots)});
+  };
+  step = root_of({-1, 4}, {kNan, 2});
+  EXPECT_TRUE(is_verified(finding()));
+
+  step = root_of({-1, -4}, {kNan, kNan});
+  const Finding found = finding();
+  EXPECT_FALSE(is_verified(found));
+  EXPECT_THAT(notes_of(found, "tried"), HasSubstr("every element is clamped"));
+}
+
+TEST_F(Verify, ALossFarAboveTheUsualIsPointedOut) {
+  history = history_of(Numbers(30, 0.5), Numbers(30, 1));
+  EXPECT_FALSE(has_note(finding(), "limit"));
+  remedied = [](const Experiment&) { return Trial{.loss = 1e8, .gradients = {kAlive}}; };
+  EXPECT_THAT(notes_of(finding(), "limit"), HasSubstr("0.5"));
+}
+
+TEST_F(Verify, OneStepProvesNothingAboutADivergenceOrAFlakyResult) {
+  TraceBuilder b;
+  const ValueId weight = b.weight("fc.weight", {1e30});
+  step = b.ending_in({b.op("mul", {weight, weight}, {kInf})});
+  history = diverging_history();
+  EXPECT_EQ(finding().rule, "divergence/weights-blow-up");
+  EXPECT_THAT(attempts, IsEmpty());
+
+  step = b.ending_in({weight});
+  history = {};
+  EXPECT_EQ(finding().rule, "flaky/result-differs");
+  EXPECT_THAT(attempts, IsEmpty());
+}
+
+TEST(Remedies, ASampleIsLeftOutOnlyWhenItIsAtFault) {
+  TraceBuilder b;
+  const ValueId x = b.field("x", {1, 0, 3, 4});
+  const ValueId result = b.op("div", {b.weight("w", {1}), x}, {1, kInf, 0.3, 0.25});
+  rules::Inquiry inquiry{.trace = b.ending_in({result})};
+  inquiry.origin = blame::Origin{};
+  inquiry.origin->value = result;
+  inquiry.origin->op = b.op_id(result);
+  const auto provable_drops = [&](const std::string& rule, const std::vector<int>& rows) {
+    inquiry.samples = blame::Rows{0, rows, true};
+    std::vector<std::string> actions;
+    for (const Remedy& remedy : remedies_for(rule, inquiry)) {
+      if (!remedy.experiment.rows.empty() && remedy.objection.empty()) {
+        actions.push_back(remedy.action);
+      }
+    }
+    return actions;
+  };
+  EXPECT_THAT(provable_drops("input/non-finite", {1}), ElementsAre("leave out sample 101"));
+  EXPECT_THAT(provable_drops("input/non-finite", {0, 1, 2}), IsEmpty());
+  for (const char* rule : {"domain/division-by-zero", "domain/log-of-zero", "gradient/singular",
+                           "empty/zero-count", "empty/fully-masked-row", "overflow/too-large"}) {
+    EXPECT_THAT(provable_drops(rule, {1}), IsEmpty()) << rule;
+  }
+  // Early in a run, it may as well be the range that is wrong.
+  for (const char* rule : {"label/out-of-range", "limit/index-out-of-range"}) {
+    inquiry.sighting.step = 1;
+    EXPECT_THAT(provable_drops(rule, {1}), IsEmpty()) << rule;
+    inquiry.sighting.step = 100;
+    EXPECT_THAT(provable_drops(rule, {1}), ElementsAre("leave out sample 101")) << rule;
+  }
+}
+
+TEST(Remedies, AStableFormIsOfferedForItsFormulaAndNotForALookAlike) {
+  TraceBuilder b;
+  const auto op = [&](const std::string& name, const std::vector<ValueId>& inputs) {
+    return b.op(name, inputs, {1});
+  };
+  const auto form_of = [&](ValueId result) -> std::optional<Kind> {
+    const auto remedy = stable_form(b.trace, {b.op_id(result)});
+    if (!remedy) return {};
+    return remedy->experiment.patches.at(0).kind;
+  };
+  const ValueId x = b.weight("x", {1});
+  const ValueId one = b.constant(1);
+  const ValueId exp = op("exp", {x});
+  const ValueId sigmoid = op("sigmoid", {x});
+  const ValueId total = op("sum", {exp});
+  const std::vector<std::pair<ValueId, std::optional<Kind>>> formulas{
+      {op("log", {op("view", {op("softmax", {x})})}), Kind::kLogSoftmax},
+      {op("log", {sigmoid}), Kind::kLogSigmoid},
+      {op("log", {op("sub", {one, sigmoid})}), Kind::kLogSigmoidOfNegative},
+      {op("log", {op("add", {exp, one})}), Kind::kSoftplus},
+      {op("log", {total}), Kind::kLogSumExp},
+      {op("sqrt", {exp}), Kind::kExpOfHalf},
+      {op("div", {exp, total}), Kind::kSoftmax},
+      {op("div", {one, op("add", {one, exp})}), Kind::kSigmoidOfNegative},
+      {op("log", {op("sub", {sigmoid, one})}), std::nullopt},
+      {op("log", {op("add", {exp, b.constant(2)})}), std::nullopt},
+      {op("log", {op("mul", {sigmoid, x})}), std::nullopt},
+      {op("div", {op("exp", {b.weight("y", {1})}), total}), std::nullopt},
+  };
+  for (const auto& [result, kind] : formulas) EXPECT_EQ(form_of(result), kind) << result;
+}
+
+}  // namespace
+}  // namespace whynan::test
