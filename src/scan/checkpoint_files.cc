@@ -31,6 +31,10 @@ std::vector<fs::path> rest_of_checkpoint(const fs::path& path) {
   if (path.extension() == ".distcp" || path.filename() == ".metadata") {
     files.insert(path.parent_path() / formats::kFirstDistributedShard);
   }
+  if (path.filename() == "checkpoint" && is_file(path)) {  // TensorFlow's list of its saves.
+    const std::vector<fs::path> saves = io::expand(path.parent_path() / "*.index").found;
+    files.insert(saves.begin(), saves.end());
+  }
   if (path.filename() == "saved_model.pb") {
     files.insert(path.parent_path() / "variables/variables.index");
   }

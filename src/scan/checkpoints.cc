@@ -194,9 +194,9 @@ void scan_safetensors(const Input& input, Results& results) {
 }
 
 bool is_shard_index(const Input& input) {
-  return is_plain(input) && input.text.starts_with('{') &&
-         (input.text.find("\"weight_map\"") != std::string::npos ||
-          input.path.native().ends_with(".safetensors.index.json"));
+  const bool has_map =
+      input.text.starts_with('{') && input.text.find("\"weight_map\"") != input.text.npos;
+  return is_plain(input) && (has_map || input.path.native().ends_with(".safetensors.index.json"));
 }
 
 // Shards of two saves, or of two versions of a model, do not make a whole.
@@ -284,9 +284,10 @@ void scan_distributed(const Input& input, Results& results) {
 
 // These are read with the file that leads to them.
 bool is_companion(const Input& input) {
-  const bool is_note = input.text.starts_with("model_checkpoint_path: ") ||
-                       input.path.filename() == "fingerprint.pb";
-  if (is_note && !input.is_named) return true;
+  const bool is_list_of_saves =
+      input.text.starts_with("model_checkpoint_path: ") && !rest_of_checkpoint(input.path).empty();
+  if (is_list_of_saves || (input.path.filename() == "fingerprint.pb" && !input.is_named))
+    return true;
   return formats::index_of_data_shard(input.path) ||
          ((has_extension(input, {".meta", ".data", ".onnx_data", ".distcp"}) ||
            input.path.filename() == ".metadata") &&

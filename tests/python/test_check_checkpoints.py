@@ -338,7 +338,7 @@ def test_shards(tmp_path):
         save_file({tensor: torch.randn(4, 4)}, tmp_path / shard)
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"metadata": {}, "weight_map": shards}))
-    assert_healthy(tmp_path)
+    assert_every_cut_is_found(index, tmp_path, cuts=2)
     second = tmp_path / shards["l2.weight"]
     save_file({"l2.weight": torch.full((4, 4), 3e30)}, second)
     assert cause_in(index, "weights/absurd")["where"][0]["file"].endswith(second.name)

@@ -66,6 +66,10 @@ def test_any_name_of_a_bundle_leads_to_it(saved, ending):
     cause_in(saved / f"forgotten/model.ckpt-2{ending}", "norm/never-updated")
 
 
+def test_the_list_of_saves_leads_to_them(saved):
+    cause_in(saved / "forgotten/checkpoint", "norm/never-updated")
+
+
 @pytest.mark.parametrize("form", FORMS[:3])
 def test_cuts_in_keras_files(saved, tmp_path, form):
     file = Path(shutil.copy(saved / f"trained.{form}", tmp_path / f"model.{form}"))

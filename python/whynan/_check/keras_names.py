@@ -48,7 +48,7 @@ def _name(path: str, datasets: dict[str, Any], layers: dict[str, str], is_shard:
     if not found or re.search(r"(^|/)(optimizer|metrics)", path):
         return ""
     place, index = found[1], int(found[2])
-    variables = []
+    variables: list[Any] = []
     while (variable := datasets.get(f"{place}/vars/{len(variables)}")) is not None:
         variables.append(variable)
     names = _layer_names(datasets[path].parent.parent) or [place]
