@@ -59,6 +59,13 @@ void make_symptom(Finding& finding) {
   erase_notes(finding, {"suspects", "next", rules::kResumeLabel});
 }
 
+std::optional<std::int64_t> number_in(const Finding& finding, std::string_view name) {
+  const auto fact = std::ranges::find(finding.facts, name, &std::pair<std::string, Fact>::first);
+  const auto* number =
+      fact == finding.facts.end() ? nullptr : std::get_if<std::int64_t>(&fact->second);
+  return number ? std::optional(*number) : std::nullopt;
+}
+
 // Makes one of a finding's many places its main one.
 void lead_with(Finding& finding, std::vector<Place>::iterator place) {
   const std::string& note = finding.where.front().note;
@@ -68,6 +75,12 @@ void lead_with(Finding& finding, std::vector<Place>::iterator place) {
     std::erase_if(finding.facts, [](const auto& fact) { return fact.first != "count"; });
   }
   std::iter_swap(finding.where.begin(), place);
+}
+
+bool lists_all_its_records(const Finding& finding) {
+  const auto listed = std::ranges::count_if(
+      finding.where, [](const Place& place) { return place.record.has_value(); });
+  return listed > 0 && number_in(finding, "count").value_or(1) <= listed;
 }
 
 bool can_give_nan(const Finding& finding) {
@@ -203,10 +216,7 @@ class PostMortem {
     const auto resume = resume_advice(verdict, review_);
     Findings effects = take_spoilt_checkpoints(verdict);
 
-    Findings causes;
-    if (!is_flaky && !take_causes_in_batch(verdict, config, causes)) {
-      causes = take_causes_in_files(verdict, has_note(finding, "records"));
-    }
+    Findings causes = is_flaky ? Findings() : take_causes(verdict, config);
     const bool is_explained = !causes.empty();
     const LoggedMessage* stop = log.messages.numeric_stop();
     auto origin =
@@ -241,10 +251,6 @@ class PostMortem {
     append(story_, std::move(effects));
   }
 
-  static bool has_note(const Finding& finding, std::string_view label) {
-    return std::ranges::count(finding.notes, label, &Note::label) > 0;
-  }
-
   // Those that merely hold what the failure left.
   Findings take_spoilt_checkpoints(const CurveVerdict& verdict) {
     const bool explodes = verdict.shape == CurveShape::kExplosion;
@@ -260,47 +266,49 @@ class PostMortem {
     return spoilt;
   }
 
-  // Whether a defect lies in the records that the run was reading.
-  bool take_causes_in_batch(CurveVerdict& verdict, const rules::RunConfig& config,
-                            Findings& causes) {
+  // A defect that the framework tolerates is promoted only if there is no worse one.
+  Findings take_causes(CurveVerdict& verdict, const rules::RunConfig& config) {
     const auto records = failing_records(verdict, config, remains_.data);
-    if (!records) return false;
-    for (const auto* spans : {&records->spans, &records->nearby}) {
-      const auto is_inside = [&](const Place& place) {
-        return std::ranges::any_of(*spans, [&](const RecordSpan& it) { return it.holds(place); });
-      };
-      // A defect that the framework tolerates is promoted only if there is no worse one.
-      for (const Role role : {Role::kCause, Role::kWarning}) {
-        causes = take(files_, [&](const Finding& finding) {
-          return finding.role == role && can_give_nan(finding) &&
-                 std::ranges::any_of(finding.where, is_inside);
-        });
-        if (!causes.empty()) break;
-      }
-      for (Finding& cause : causes) {
-        lead_with(cause, std::ranges::find_if(cause.where, is_inside));
-        if (is_warning(cause)) cause.confidence = Confidence::kPossible;
-        cause.role = Role::kCause;
-        cause.where.front().step = verdict.finding.where.front().step;
-        add_note(cause, {"records",
-                         records->reasoning +
-                             (spans == &records->nearby ? "; this is one batch from there" : "")});
-      }
-      if (!causes.empty()) return true;
-    }
+    if (!records) return take_causes_in_files(verdict, false);
+    Findings causes = take_defects_in(*records, Role::kCause, verdict.finding);
+    if (causes.empty()) causes = take_causes_in_files(verdict, true);
+    if (causes.empty()) causes = take_defects_in(*records, Role::kWarning, verdict.finding);
+    if (!causes.empty()) return causes;
     add_note(verdict.finding, {"records", records->reasoning});
     if (const RecordSpan& span = records->spans.front(); !span.file.empty()) {
       verdict.finding.where.push_back(
           {.file = span.file, .record = span.first, .note = "the first record to suspect"});
     }
-    return false;
+    return causes;
+  }
+
+  Findings take_defects_in(const FailingRecords& records, Role role, const Finding& failure) {
+    for (const auto* spans : {&records.spans, &records.nearby}) {
+      const auto is_inside = [&](const Place& place) {
+        return std::ranges::any_of(*spans, [&](const RecordSpan& it) { return it.holds(place); });
+      };
+      Findings causes = take(files_, [&](const Finding& finding) {
+        return finding.role == role && can_give_nan(finding) &&
+               std::ranges::any_of(finding.where, is_inside);
+      });
+      const char* distance = spans == &records.nearby ? "; this is one batch from there" : "";
+      for (Finding& cause : causes) {
+        lead_with(cause, std::ranges::find_if(cause.where, is_inside));
+        if (is_warning(cause)) cause.confidence = Confidence::kPossible;
+        cause.role = Role::kCause;
+        cause.where.front().step = failure.where.front().step;
+        add_note(cause, {"records", records.reasoning + distance});
+      }
+      if (!causes.empty()) return causes;
+    }
+    return {};
   }
 
   // Where the failing batch is known and clean, a bad record elsewhere is not what ended the run.
   Findings take_causes_in_files(const CurveVerdict& verdict, bool is_batch_clean) {
     const bool is_of_evaluation = verdict.shape == CurveShape::kEvaluationOnly;
     const auto explains = [&](const Finding& finding) {
-      if (is_warning(finding) || (is_batch_clean && finding.where.front().record)) return false;
+      if (is_warning(finding) || (is_batch_clean && lists_all_its_records(finding))) return false;
       if (verdict.shape == CurveShape::kExplosion && !can_give_explosion(finding)) return false;
       return can_give_nan(finding) && (is_of_evaluation || !is_of_validation(finding));
     };
@@ -373,13 +381,11 @@ class PostMortem {
       causes = std::move(damaged);
     }
     if (causes.empty()) causes = take(files_, fits);
-    const auto count =
-        std::ranges::find(symptom.facts, "instances", &std::pair<std::string, Fact>::first);
+    const auto count = number_in(symptom, "instances");
     for (Finding& cause : causes) {
       if (is_warning(cause)) cause.confidence = Confidence::kLikely;
       cause.role = Role::kCause;
-      if (count != symptom.facts.end())
-        lead_with_count(cause, std::get<std::int64_t>(count->second));
+      if (count) lead_with_count(cause, *count);
       const Place& logged = symptom.where.front();
       add_note(cause, {"log", fmt::format("{}:{} shows the run failing in this way", logged.file,
                                           logged.line.value_or(0))});

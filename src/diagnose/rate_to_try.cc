@@ -55,8 +55,9 @@ void suggest_rate(const rules::RunConfig& config, rules::CurveVerdict& verdict) 
   } else if (rate_setting) {
     finding.where.push_back(config.place(*rate_setting, note));
   }
-  finding.fixes.insert(finding.fixes.begin(), {fmt::format("Try a peak learning rate of {}: {}.",
-                                                           rules::number(rate), reason)});
+  finding.fixes = {
+      {fmt::format("Try a peak learning rate of {}: {}.", rules::number(rate), reason)},
+      {"Or warm up for longer, and clip the gradients."}};
   finding.facts.emplace_back("rate_to_try", rate);
 }
 

@@ -57,7 +57,12 @@ std::optional<std::string> from_saves_in_log(const rules::CurveVerdict& verdict)
 bool is_saved_after(const rules::CurveVerdict& verdict, const SavePoint& point) {
   if (verdict.shape == CurveShape::kEvaluationOnly) return false;
   if (point.step && point.step == rules::resumed_step(*verdict.log)) return false;
-  if (verdict.last_good) return !is_before_trouble(verdict, point).value_or(false);
+  if (verdict.last_good) {
+    // The last step with a finite loss may itself have had a bad gradient.
+    SavePoint later = point;
+    if (later.step) ++*later.step;
+    return !is_before_trouble(verdict, later).value_or(false);
+  }
   return point.step && verdict.first_bad && verdict.first_bad->when.step >= 0 &&
          *point.step > verdict.first_bad->when.step;
 }

@@ -179,6 +179,16 @@ def test_a_bad_row_is_the_cause_of_the_nan_in_the_log_and_in_the_checkpoints(tmp
     assert [finding["role"] for finding in rest] == ["symptom", "symptom"], str(report)
 
 
+def test_a_checkpoint_of_the_last_finite_step_may_be_a_symptom_too(tmp_path, seeded):
+    report = leave_a_run(
+        tmp_path, *regression(160), lambda step: float("nan") if step == 20 else 0.01
+    )
+    failure, saved = report.findings
+    assert failure["where"][0]["step"] == 21
+    assert (saved["rule"], saved["role"]) == ("weights/non-finite", "symptom")
+    assert "step-15.pt" in notes_of(failure)["resume"]
+
+
 def test_an_explosion_is_resumed_from_before_it_began(tmp_path, seeded):
     report = leave_a_run(tmp_path, *regression(160), lambda step: 0.01 if step < 23 else 2.0)
     cause, *rest = report.findings

@@ -26,7 +26,7 @@ double severity(const DeviceCheck& check) {
 std::string outcome(const DeviceCheck& check) {
   if (!is_bad(check)) return "passes";
   if (std::isinf(severity(check))) return "is not finite";
-  return fmt::format("is off by {}%", number(std::round(check.error * 10) / 10));
+  return fmt::format("is off by {:.{}f}%", check.error, check.error < kBeyondRounding ? 1 : 0);
 }
 
 Note history_of(const std::vector<DeviceCheck>& checks) {
