@@ -115,9 +115,17 @@ class Scanner {
       emit(text(begin, at_));
     } else if (c == '(' && has_words()) {
       take_bracket();
-    } else if (c != '\'' && c != '"' && c != '[' && c != '\t' && c != '#') {
+    } else if (c == '|' && has_words() && is_pair_in_box()) {
+      link_ = Link::kMark;
+    } else if (std::string_view("'\"[#\t\r\n").find(c) == std::string_view::npos) {
       forget();
     }
+  }
+
+  // `|  loss  |  0.31  |`
+  bool is_pair_in_box() const {
+    return line_.starts_with('|') && line_.ends_with('|') && line_.size() < 200 &&
+           std::ranges::count(line_, '|') == 3;
   }
 
   // `Epoch(train) [2]` and `loss (avg): 0.3` keep their name.
@@ -138,7 +146,9 @@ class Scanner {
     at_ = after_word(at_);
     const std::string_view word = text(begin, at_);
     const char next = peek(at_);
-    const bool is_key = next == ':' || next == '=';
+    // A bar's title ends with a colon: `loss: nan:  40%|`.
+    const bool is_key = next == '=' || (next == ':' && !(link_ == Link::kMark && has_words()));
+    if (word == "null" && link_ == Link::kMark) return emit(word);
     if (is_non_finite(word) && !is_key && !(link_ == Link::kBlank && is_word_next())) {
       return emit(word);
     }
@@ -219,7 +229,8 @@ class Scanner {
 double Field::value() const {
   if (const auto plain = io::parse_number(number)) return *plain;
   if (number.find("#INF") != number.npos) return std::numeric_limits<double>::infinity();
-  if (number.find('#') != number.npos) return std::numeric_limits<double>::quiet_NaN();
+  if (number == "null" || number.find('#') != number.npos)
+    return std::numeric_limits<double>::quiet_NaN();
   const std::size_t comma = number.rfind(',');
   const bool is_decimal = number.find('.') == number.npos && number.find(',') == comma &&
                           (number.size() - comma != 4 || number.starts_with('0'));

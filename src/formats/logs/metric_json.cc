@@ -40,7 +40,8 @@ class Wrapped : public io::Source {
 class Lists {
  public:
   void add(const JsonPiece& piece) {
-    const auto value = io::parse_number(piece.text);
+    const bool is_nan = piece.text == "null" && piece.key == "loss";
+    const auto value = io::parse_number(is_nan ? "nan" : piece.text);
     if (!value || names_.of(piece.key).kind != NameKind::kMetric) return;
     if (++size_ > kMostListValues || lists_.size() > kMostLists) {
       throw io::ReadError(io::ReadError::Kind::kUnchecked, "its lists are too long", piece.line);
@@ -69,19 +70,6 @@ class Lists {
   std::size_t size_ = 0;
 };
 
-// A record of several lines, on one.
-void flatten(std::string_view text, std::string& flat) {
-  flat.clear();
-  for (const char c : text) {
-    const bool is_blank = c == ' ' || c == '\n' || c == '\r' || c == '\t';
-    if (!is_blank) {
-      flat += c;
-    } else if (!flat.ends_with(' ')) {
-      flat += ' ';
-    }
-  }
-}
-
 }  // namespace
 
 bool is_metric_json(std::string_view head) {
@@ -106,15 +94,13 @@ LogRead read_metric_json(io::SourcePtr text, std::string_view head) {
   JsonPieces pieces(std::move(text), kLargestPiece);
   MetricLines records;
   Lists lists;
-  std::string flat;
   LogRead read;
   try {
     while (const JsonPiece* piece = pieces.next()) {
       if (!piece->is_element) continue;
       ++read.items;
       if (piece->text.starts_with('{')) {
-        flatten(piece->text, flat);
-        records.add({.text = flat, .number = piece->line});
+        records.add({.text = piece->text, .number = piece->line});
       } else {
         lists.add(*piece);
       }

@@ -100,6 +100,7 @@ void MetricLines::note(const Field& field, const MetricName& name, std::string_v
   }
   if (name.kind == NameKind::kIgnored || (name.needs_mark && field.link != Link::kMark)) return;
   if (readings_.size() >= kMostReadings && name.measure == Measure::kOther) return;
+  if (field.number == "null" && !is_null_a_loss(name)) return;
 
   Reading& reading = readings_.emplace_back(
       Reading{name, field.words.substr(name.start), field.value(), field.number});
@@ -108,7 +109,21 @@ void MetricLines::note(const Field& field, const MetricName& name, std::string_v
   }
   if (name.split == Split::kUnstated) reading.name.split = field.split;
   reading.name.is_prose = name.is_prose || field.link != Link::kMark;
-  has_measure_ = has_measure_ || name.measure != Measure::kOther || name.may_be_loss;
+  has_measure_ = has_measure_ || name.measure != Measure::kOther || name.may_be_loss ||
+                 clock_.step != nullptr || (clock_.batch != nullptr && !name.is_prose);
+}
+
+// Strict JSON has no NaN, so its writers put `null`; but so do those that fill every key of every
+// record.
+bool MetricLines::is_null_a_loss(const MetricName& name) const {
+  if (name.measure != Measure::kLoss || name.split == Split::kEvaluation || !name.is_total ||
+      !recorder_.knows(name)) {
+    return false;
+  }
+  return std::ranges::none_of(fields_.all, [](const Field& other) {
+    const MetricName beside = classify_name(other.words);
+    return other.number != "null" && beside.split == Split::kEvaluation;
+  });
 }
 
 // A bar without values may be that of a download, or of an evaluation inside the training's.

@@ -34,6 +34,7 @@ class MetricLines {
 
   void note(const Field& field, const MetricName& name, std::string_view line);
   bool repeats(const Field& field, const MetricName& name) const;
+  bool is_null_a_loss(const MetricName& name) const;
   void end_record(const LogLine& line);
   const Field* unnamed_step(std::string_view line);
   bool is_training_bar(std::string_view line, const Field& fraction) const;

@@ -148,8 +148,9 @@ bool find_measure(const Parts& parts, MetricName& name) {
               parts.has_only({"norm", "grad", "gn", "total", "global", "train"}))) {
     name.measure = Measure::kGradient;
   } else {
-    name.may_be_loss = parts.has({"cost", "mse", "rmse", "nll", "ce", "bce", "xent", "objective",
-                                  "elbo", "crossentropy", "ppl", "perplexity", "err", "error"});
+    name.may_be_loss =
+        parts.has({"cost", "mse", "rmse", "nll", "ce", "bce", "xent", "objective", "obj", "elbo",
+                   "crossentropy", "ppl", "perplexity", "err", "error"});
     return !is_side_metric(parts);
   }
   return true;
@@ -191,6 +192,9 @@ MetricName classify_name(std::string_view words) {
   MetricName name;
   if (words.empty() || words.size() > kLongestName) return name;
   if (words.ends_with("nan iterations")) return {.kind = NameKind::kNanCount};
+  if (words.ends_with("total_timesteps")) return {.kind = NameKind::kStep};
+  // The number after it is a line.
+  if (words.ends_with(".py") || words.ends_with(".cc") || words.ends_with(".cpp")) return name;
   std::string_view rest = words;
   const std::string_view last = pop_word(rest);
   const Parts last_parts(last);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <optional>
 #include <utility>
 
@@ -86,6 +87,7 @@ class TableReader {
       const std::string_view tag = text(row, layout_.tag);
       return add_cell(row, *layout_.value, names_.of(tag), tag);
     }
+    note_gaps(row);
     for (std::size_t column = 0; column < layout_.names.size(); ++column) {
       add_cell(row, column, layout_.names[column], layout_.dialect.columns[column].name);
     }
@@ -98,7 +100,23 @@ class TableReader {
     return column && *column < row.cells.size() ? row.cells[*column].text : "";
   }
 
-  // An empty cell is a value that was not logged.
+  // An empty cell is a value that was not logged. But pandas writes NaN that way, which shows
+  // where a table without any gap so far starts to have them.
+  void note_gaps(const CsvRow& row) {
+    constexpr std::int64_t kFullRows = 3;
+    const bool is_whole = row.cells.size() >= layout_.names.size();
+    const bool has_gap = std::ranges::any_of(row.cells, &std::string_view::empty, &CsvCell::text);
+    if (has_gap && row.record < kFullRows) is_sparse_ = true;
+    // A row of the evaluation alone.
+    bool has_evaluation = split_of_word(text(row, layout_.split)) == Split::kEvaluation;
+    for (std::size_t column = 0; has_gap && column < layout_.names.size(); ++column) {
+      has_evaluation = has_evaluation || (is_loss(layout_.names[column]) &&
+                                          layout_.names[column].split == Split::kEvaluation &&
+                                          !text(row, column).empty());
+    }
+    are_gaps_nan_ = !is_sparse_ && is_whole && !has_evaluation;
+  }
+
   std::optional<double> number(const CsvRow& row, Column column) const {
     const std::string_view cell = text(row, column);
     if (!column || cell.empty()) return {};
@@ -108,7 +126,11 @@ class TableReader {
 
   void add_cell(const CsvRow& row, std::size_t column, MetricName name, std::string_view spelling) {
     if (name.kind != NameKind::kMetric) return;
-    const auto value = number(row, column);
+    auto value = number(row, column);
+    if (are_gaps_nan_ && is_loss(name) && name.split != Split::kEvaluation &&
+        text(row, column).empty()) {
+      value = std::numeric_limits<double>::quiet_NaN();
+    }
     if (!value) return;
     if (name.split == Split::kUnstated) name.split = split_of_word(text(row, layout_.split));
     const CsvCell& cell = row.cells[column];
@@ -120,6 +142,8 @@ class TableReader {
   MetricNames names_;
   CurveRecorder recorder_;
   std::int32_t epoch_ = LogMoment::kUnknown;
+  bool is_sparse_ = false;
+  bool are_gaps_nan_ = false;
 };
 
 }  // namespace

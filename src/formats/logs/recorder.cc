@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::int64_t kUnknown = LogMoment::kUnknown;
 constexpr std::size_t kLongestText = 480;
+constexpr std::size_t kMostTexts = 4096;
 constexpr std::size_t kMostAttempts = 5;
 constexpr std::size_t kFirstAttempts = 2;
 // Room beyond the usual for a name whose first value is not finite, so that none is missed.
@@ -43,6 +44,7 @@ void CurveRecorder::begin(const LogEntry& entry) {
   const bool has_clock = entry.when.step != kUnknown || entry.when.epoch != kUnknown;
   if (!is_same_step(entry.when, entry_.when) || !has_clock) ++tick_;
   entry_ = entry;
+  has_breaks_ = entry.text.find('\n') != std::string_view::npos;
   is_text_kept_ = false;
   if (entry.when.epoch == 0) log_.first_epoch = 0;
 }
@@ -86,6 +88,11 @@ void CurveRecorder::add(const Reading& reading) {
     // A summary after the error repeats values from before it.
     const bool is_stale = has_error_ && !entry_.has_own_clock && point.when.step != kUnknown;
     if (is_stale && is_same_step(last.when, point.when) && std::isfinite(point.value)) return;
+    const bool starts_epoch = last.when.epoch != kUnknown && point.when.epoch > last.when.epoch;
+    if (is_loss && starts_epoch && point.when.step != kUnknown &&
+        point.when.step < last.when.step && !attempt_.steps_per_epoch) {
+      attempt_.steps_per_epoch = last.when.step + (point.when.step == 0 ? 1 : 0);
+    }
     if (is_loss && is_restart(last, point.value)) {
       close_attempt();
       track = nullptr;
@@ -103,9 +110,14 @@ void CurveRecorder::add(const Reading& reading) {
 
   point.when.tick = tick_;
   keep_text(point, reading.span);
-  if (!std::isfinite(point.value) && track->points.curve().non_finite == 0) {
-    attempt_.texts[texts_] = recent_texts_.at(texts_ % recent_texts_.size());
-    if (is_loss && !std::exchange(has_bad_loss_, true)) save_recent_texts();
+  const Curve& curve = track->points.curve();
+  if (!std::isfinite(point.value) &&
+      (curve.count == 0 || std::isfinite(track->points.last().value))) {
+    const bool may_tell = is_loss || name.measure == Measure::kGradient;
+    if (may_tell && attempt_.texts.size() < kMostTexts) save_recent_texts();
+    if (curve.episodes == 0)
+      attempt_.texts[texts_] = recent_texts_.at(texts_ % recent_texts_.size());
+    has_bad_loss_ = has_bad_loss_ || is_loss;
   }
   track->points.add(point);
   if (!is_loss) return;
@@ -116,8 +128,19 @@ void CurveRecorder::add(const Reading& reading) {
 }
 
 void CurveRecorder::keep_text(CurvePoint& point, std::string_view span) {
-  const std::string_view text = entry_.text.substr(0, kLongestText);
-  if (!std::exchange(is_text_kept_, true)) {
+  std::string_view text = entry_.text;
+  // A record of several lines, or a very long one, is quoted from where the value is.
+  if (!span.empty() && (has_breaks_ || span.data() + span.size() > text.data() + kLongestText)) {
+    const std::string_view before =
+        text.substr(0, static_cast<std::size_t>(span.data() - text.data()));
+    point.when.line += std::ranges::count(before, '\n');
+    const std::size_t lead = std::min(before.size() - (before.rfind('\n') + 1), kLongestText / 2);
+    text.remove_prefix(before.size() - lead);
+    text = text.substr(0, std::min(text.find('\n'), text.find('\r')));
+    is_text_kept_ = false;
+  }
+  text = text.substr(0, kLongestText);
+  if (!std::exchange(is_text_kept_, text.data() == entry_.text.data())) {
     recent_texts_.at(++texts_ % recent_texts_.size()).assign(text);
   }
   point.text = texts_;
@@ -137,10 +160,15 @@ void CurveRecorder::save_recent_texts() {
 
 void CurveRecorder::close_attempt() {
   const bool has_loss = counts_.at(static_cast<std::size_t>(Measure::kLoss)) > 0;
+  const bool has_stand_in = std::ranges::any_of(tracks_, &Track::may_be_loss);
   bool is_telling = false;
   for (Track& track : tracks_) {
     Curve curve = std::move(track.points).finish();
-    if (!has_loss && track.may_be_loss && curve.count > 1) {
+    // With no name to go by, what counts is a number that was finite and never is again.
+    const bool dies = !has_stand_in && curve.measure == Measure::kOther && curve.episodes == 1 &&
+                      curve.count - curve.non_finite > 2 &&
+                      !std::isfinite(curve.points.back().value);
+    if (!has_loss && (track.may_be_loss || dies) && curve.count > 1) {
       curve.measure = Measure::kLoss;
       curve.is_total = true;
     }

@@ -60,6 +60,7 @@ class CurveRecorder {
   std::vector<Track> tracks_;
   std::array<std::size_t, 6> counts_{};  // Of tracks, by measure.
   LogEntry entry_;
+  bool has_breaks_ = false;
   bool is_text_kept_ = false;
   std::int64_t tick_ = 0;
   std::int64_t texts_ = 0;

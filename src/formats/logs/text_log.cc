@@ -7,6 +7,7 @@
 #include "formats/logs/lines.h"
 #include "formats/logs/messages.h"
 #include "formats/logs/metric_lines.h"
+#include "formats/logs/skimmer.h"
 #include "io/text.h"
 
 namespace whynan::formats {
@@ -34,7 +35,7 @@ bool has_clock(const CurvePoint& point) {
 }  // namespace
 
 LogRead read_text_log(io::SourcePtr text, std::string_view head) {
-  LogLines lines(std::move(text), has_task_labels(head));
+  Skimmer lines(LogLines(std::move(text), has_task_labels(head)));
   MetricLines metrics;
   MessageReader messages;
   LogRead read;
@@ -54,7 +55,9 @@ LogRead read_text_log(io::SourcePtr text, std::string_view head) {
 }
 
 bool has_loss_series(std::string_view head) {
-  if (!contains_any(head, {"oss", "OSS", " avg", "_mem", "ost", "mse", "nll", "ppl"})) return false;
+  if (!contains_any(head, {"oss", "OSS", " avg", "_mem", "ost", "mse", "MSE", "nll", "ppl", "obj",
+                           "elbo", "err", "nan", "NaN", "inf"}))
+    return false;
   LogLines lines(io::open_memory(head), has_task_labels(head));
   MetricLines metrics;
   while (const LogLine* line = lines.next()) metrics.add(*line);

@@ -39,9 +39,9 @@ bool is_recovering(std::span<const double> raised, double level) {
   return median_of(raised.last(part)) - level < 0.8 * (median_of(raised.first(part)) - level);
 }
 
-// The reader keeps the surroundings of a surge, but the plateau after it may be any length.
+// A jump after which the series stays level, for any length of time.
 std::optional<Rise> plateau_of(std::span<const double> values) {
-  constexpr std::size_t kWindow = 8;
+  constexpr std::size_t kWindow = 12;
   if (values.size() < 3 * kWindow) return {};
   const double end = median_of(values.last(kWindow));
   std::size_t onset = values.size() - kWindow;
@@ -49,6 +49,8 @@ std::optional<Rise> plateau_of(std::span<const double> values) {
   if (onset < kWindow) return {};
   const double level = median_of(values.subspan(onset - kWindow, kWindow));
   if (level <= 0 || end < 2 * level) return {};
+  // Noise comes back down.
+  if (std::ranges::min(values.last(kWindow)) < 0.7 * end) return {};
   while (values[onset] < 1.4 * level) ++onset;
   while (onset > 1 && values[onset - 1] > 1.4 * level) --onset;
   const auto peak =

@@ -169,11 +169,12 @@ class Judge {
   void judge_failure(const Mark& lasting, const Mark& collapse, bool is_at_floor) {
     course_.first_bad = lasting;
     // Terms that are finite in the failing record count, but a filtered mean is distorted.
-    const bool is_distorted = course_.is_filtered || (lasting && lasting.curve == gradient_);
-    const std::int64_t end = lasting ? lasting.tick() + (is_distorted ? 0 : 1) : kEndOfTime;
+    const Mark& last = course_.for_good ? course_.for_good : lasting;
+    const std::int64_t end = last ? last.tick() + (course_.is_filtered ? 0 : 1) : kEndOfTime;
     course_.climbs = climbs_before(attempt_, course_.loss, end);
     if (!course_.climbs.empty()) {
       course_.shape = CurveShape::kExplosion;
+      course_.first_bad = last;
       course_.onset = course_.climbs.front().onset;
       return;
     }

@@ -71,9 +71,17 @@ std::optional<Rise> final_rise(std::span<const double> values) {
   std::size_t onset = values.size();
   while (onset > 1 && is_raised(onset - 1)) --onset;
   if (onset == values.size()) return {};
+  // A steady drift may cross the ceiling a little before the trouble.
+  while (onset + 1 < values.size() && values[onset] < level + unit &&
+         values[onset] < values[onset - 1] + 0.15 * unit) {
+    ++onset;
+  }
   const auto raised = values.subspan(onset);
   const auto peak =
       onset + static_cast<std::size_t>(std::ranges::max_element(raised) - raised.begin());
+  // The noise of small batches has a long tail.
+  const double reach = std::min(3 * (std::ranges::max(calm) - level), 3 * kWild * unit);
+  if (raised.size() < 6 && values[peak] < level + reach) return {};
   return Rise{onset, peak, raised.size(), level, 1 + (values[peak] - level) / unit};
 }
 

@@ -108,7 +108,7 @@ Place place_of(const Course& course, const Mark& mark, std::string note) {
 }
 
 std::vector<Picture> pictures_of(const Course& course) {
-  if (!course.attempt) return {};
+  if (!course.attempt || course.shape == CurveShape::kFromStart) return {};
   const Curve* gradient = main_curve(*course.attempt, Measure::kGradient);
   const Curve* telling = course.onset.curve;
   const bool is_loss_calm = std::ranges::none_of(

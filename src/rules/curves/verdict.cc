@@ -160,8 +160,7 @@ Place place_of_failure(const Course& course, std::string note) {
 void add_places(const Failures& group, Finding& finding) {
   for (const Failure* other : std::span(group).subspan(1)) {
     if (finding.where.size() >= kMostPlaces) return;
-    finding.where.push_back(
-        place_of_failure(other->course, "fails " + time_of_failure(other->course)));
+    finding.where.push_back(place_of_failure(other->course, "another run fails here"));
   }
 }
 
