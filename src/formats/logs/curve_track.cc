@@ -48,6 +48,14 @@ void CurveTrack::add(CurvePoint point) {
   ++curve_.count;
 }
 
+void CurveTrack::correct_last_step(std::int64_t step) {
+  const std::int64_t index = curve_.count - 1;
+  recent_[index % kRecent].when.step = step;
+  for (auto* kept : {&curve_.points, &sample_}) {
+    if (!kept->empty() && kept->back().index == index) kept->back().when.step = step;
+  }
+}
+
 Curve CurveTrack::finish() && {
   std::vector<CurvePoint>& points = curve_.points;
   for (const auto* more : {&recent_, &sample_, &around_last_episode_}) append(points, *more);

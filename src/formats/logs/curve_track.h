@@ -13,9 +13,10 @@ class CurveTrack {
   explicit CurveTrack(Curve curve) : curve_(std::move(curve)) {}
 
   void add(CurvePoint point);
-  // Both need a point.
+  // These need a point.
   const CurvePoint& last() const { return recent_[(curve_.count - 1) % kRecent]; }
   Curve finish() &&;
+  void correct_last_step(std::int64_t step);
 
   const Curve& curve() const { return curve_; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "evidence/settings.h"
 #include "io/text.h"
@@ -23,6 +24,14 @@ bool is_fraction(const Field& field) {
   return !field.out_of.empty() && field.whole() && field.whole() <= field.whole_out_of();
 }
 
+// As a traceback shows it.
+bool is_quoted_source(std::string_view line) {
+  if (!line.starts_with("  ")) return false;
+  const std::string_view code = io::trimmed(line);
+  return code.starts_with("raise ") || code.starts_with("assert ") || code.starts_with("if ") ||
+         contains_any(code, {"(\"", "(f\"", "('", "(f'"});
+}
+
 char sign_before(const Field& field, std::string_view line) {
   const std::string_view before = io::trimmed(line.substr(0, field.number.data() - line.data()));
   return before.empty() ? '\0' : before.back();
@@ -39,6 +48,7 @@ void MetricLines::add(const LogLine& line) {
   if (fields_.tells_of_error) recorder_.note_error();
   std::vector<Field>& fields = fields_.all;
   if (fields.empty()) return table_.read_header(line.text);
+  if (is_quoted_source(line.text)) return;
   table_.name_fields(line.text, fields);
   name_darknet_fields(line.text, fields);
   name_trailing_loss(line.text, fields);
@@ -186,6 +196,25 @@ void MetricLines::advance(const Field* step, const Field* epoch) {
   is_step_unused_ = true;
 }
 
+// Trainer's records have no step. Its bar may lag before one, but is drawn afresh after it. Records
+// with no bar between them were held back in a buffer, and the bar says nothing about them.
+void MetricLines::borrow_step_from_bar(const Field* step, std::int64_t before) {
+  if (!has_fractional_epochs_) return;
+  if (step) {
+    if (std::exchange(records_since_bar_, 0) == 1 && !has_measure_) {
+      // A bar that has moved on to a round number, or by one step, does not lag.
+      const bool was_fresh =
+          before != borrowed_step_ && (before % 5 == 0 || before == borrowed_step_ + 1);
+      borrowed_step_ = was_fresh ? before : step->whole().value_or(kUnknown);
+      recorder_.correct_step(borrowed_step_);
+    }
+  } else if (has_measure_ && clock_.epoch && readings_.front().name.split == Split::kUnstated &&
+             ++records_since_bar_ > 1) {
+    if (records_since_bar_ == 2) recorder_.correct_step(kUnknown);
+    now_.step = kUnknown;
+  }
+}
+
 // Megatron leaves the loss out of the line of a step that it skipped. Under a loss scale above 1
 // that is the scaler at work.
 void MetricLines::add_vanished_loss() {
@@ -209,7 +238,9 @@ void MetricLines::end_record(const LogLine& line) {
   const Field* step = clock_.step;
   if (!step && has_measure_) step = clock_.batch;
   if (!step) step = unnamed_step(line.text);
+  const std::int64_t before = last_step_;
   advance(step, clock_.epoch);
+  borrow_step_from_bar(step, before);
   if (has_measure_) {
     if (clock_.nan_count) add_vanished_loss();
     LogEntry entry{now_, line.text, step != nullptr, step != nullptr || clock_.epoch != nullptr};

@@ -39,6 +39,7 @@ class MetricLines {
   const Field* unnamed_step(std::string_view line);
   bool is_training_bar(std::string_view line, const Field& fraction) const;
   void advance(const Field* step, const Field* epoch);
+  void borrow_step_from_bar(const Field* step, std::int64_t before);
   void add_vanished_loss();
   bool is_mere_mention(const Reading& reading) const;
 
@@ -57,6 +58,8 @@ class MetricLines {
   bool is_step_unused_ = false;  // No loss has been read since it was printed.
   bool has_fractional_epochs_ = false;
   std::int64_t steps_in_bar_ = 0;
+  std::int64_t borrowed_step_ = 0;
+  std::int64_t records_since_bar_ = 0;  // Of those that have no step of their own.
 };
 
 }  // namespace whynan::formats

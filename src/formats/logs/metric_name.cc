@@ -193,6 +193,11 @@ MetricName classify_name(std::string_view words) {
   if (words.empty() || words.size() > kLongestName) return name;
   if (words.ends_with("nan iterations")) return {.kind = NameKind::kNanCount};
   if (words.ends_with("total_timesteps")) return {.kind = NameKind::kStep};
+  // `NanLossDuringTrainingError: NaN loss during training`
+  if (words.ends_with("Exception") ||
+      (words.ends_with("Error") && words.size() > 5 && is_lower(words[words.size() - 6]) &&
+       !words.ends_with("SquaredError") && !words.ends_with("AbsoluteError")))
+    return name;
   // The number after it is a line.
   if (words.ends_with(".py") || words.ends_with(".cc") || words.ends_with(".cpp")) return name;
   std::string_view rest = words;

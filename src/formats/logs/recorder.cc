@@ -41,12 +41,22 @@ void forget_constant_steps(Curve& curve, std::optional<std::int64_t> steps_per_e
 }  // namespace
 
 void CurveRecorder::begin(const LogEntry& entry) {
-  const bool has_clock = entry.when.step != kUnknown || entry.when.epoch != kUnknown;
-  if (!is_same_step(entry.when, entry_.when) || !has_clock) ++tick_;
+  if (!is_same_step(entry.when, stated_) || (entry.has_own_step && is_step_spent_)) {
+    ++tick_;
+    is_step_spent_ = false;
+  }
+  stated_ = entry.when;
   entry_ = entry;
+  if (is_step_spent_) entry_.when.step = kUnknown;
   has_breaks_ = entry.text.find('\n') != std::string_view::npos;
   is_text_kept_ = false;
   if (entry.when.epoch == 0) log_.first_epoch = 0;
+}
+
+void CurveRecorder::correct_step(std::int64_t step) {
+  for (Track& track : tracks_) {
+    if (track.points.last().when.line == entry_.when.line) track.points.correct_last_step(step);
+  }
 }
 
 bool CurveRecorder::knows(const MetricName& name) const { return by_id_.contains(id_of(name)); }
@@ -77,6 +87,14 @@ bool CurveRecorder::is_restart(const CurvePoint& last, double value) const {
   return now.step + 2 < last.when.step && now.rank == last.when.rank;
 }
 
+// What is printed after the error repeats or averages values from before it.
+bool CurveRecorder::is_closing_summary(const CurvePoint& last, double value) const {
+  if (!has_error_ || !std::isfinite(value)) return false;
+  if (!entry_.has_own_clock) return std::abs(value - last.value) <= 1e-3 * std::abs(value);
+  return failure_ && failure_->line != stated_.line && failure_->step != kUnknown &&
+         failure_->rank == stated_.rank && std::abs(stated_.step - failure_->step) <= 1;
+}
+
 void CurveRecorder::add(const Reading& reading) {
   const MetricName& name = reading.name;
   const bool is_loss = name.measure == Measure::kLoss && name.split != Split::kEvaluation;
@@ -85,9 +103,7 @@ void CurveRecorder::add(const Reading& reading) {
   Track* track = known == by_id_.end() ? nullptr : &tracks_[known->second];
   if (track != nullptr) {
     const CurvePoint& last = track->points.last();
-    // A summary after the error repeats values from before it.
-    const bool is_stale = has_error_ && !entry_.has_own_clock && point.when.step != kUnknown;
-    if (is_stale && is_same_step(last.when, point.when) && std::isfinite(point.value)) return;
+    if (is_closing_summary(last, point.value)) return;
     const bool starts_epoch = last.when.epoch != kUnknown && point.when.epoch > last.when.epoch;
     if (is_loss && starts_epoch && point.when.step != kUnknown &&
         point.when.step < last.when.step && !attempt_.steps_per_epoch) {
@@ -101,6 +117,7 @@ void CurveRecorder::add(const Reading& reading) {
       const bool is_of_other_rank = point.when.rank != last.when.rank;
       if (!entry_.has_own_step && !is_of_other_rank) {
         ++tick_;
+        is_step_spent_ = true;
         entry_.when.step = point.when.step = kUnknown;
       }
     }
@@ -117,11 +134,11 @@ void CurveRecorder::add(const Reading& reading) {
     if (may_tell && attempt_.texts.size() < kMostTexts) save_recent_texts();
     if (curve.episodes == 0)
       attempt_.texts[texts_] = recent_texts_.at(texts_ % recent_texts_.size());
-    has_bad_loss_ = has_bad_loss_ || is_loss;
+    if (is_loss) failure_ = point.when;
   }
   track->points.add(point);
   if (!is_loss) return;
-  has_error_ = has_error_ && !entry_.has_own_clock;
+  has_error_ = has_error_ && !(entry_.has_own_clock && std::isfinite(point.value));
   if (point.when.step == kUnknown) return;
   if (!log_.first_step) log_.first_step = point.when.step;
   log_.last_step = point.when.step;
@@ -173,7 +190,7 @@ void CurveRecorder::close_attempt() {
       curve.is_total = true;
     }
     // Other metrics matter only as terms of a loss that failed.
-    if (curve.measure == Measure::kOther && (!has_bad_loss_ || curve.is_evaluation)) continue;
+    if (curve.measure == Measure::kOther && (!failure_ || curve.is_evaluation)) continue;
     is_telling = is_telling || curve.measure == Measure::kLoss ||
                  (curve.count > 1 && curve.measure != Measure::kLearningRate);
     forget_constant_steps(curve, attempt_.steps_per_epoch);
@@ -189,7 +206,8 @@ void CurveRecorder::close_attempt() {
   tracks_.clear();
   by_id_.clear();
   counts_ = {};
-  has_error_ = has_bad_loss_ = false;
+  has_error_ = false;
+  failure_.reset();
 }
 
 RunLog CurveRecorder::finish() && {

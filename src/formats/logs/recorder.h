@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -35,6 +36,8 @@ class CurveRecorder {
   // The entry's text must last until its readings have been added.
   void begin(const LogEntry& entry);
   void add(const Reading& reading);
+  // For the entry that was added last.
+  void correct_step(std::int64_t step);
   bool knows(const MetricName& name) const;
   // The job printed an error, so it may be started again.
   void note_error() { has_error_ = true; }
@@ -50,6 +53,7 @@ class CurveRecorder {
 
   Track* open_track(const Reading& reading);
   bool is_restart(const CurvePoint& last, double value) const;
+  bool is_closing_summary(const CurvePoint& last, double value) const;
   void keep_text(CurvePoint& point, std::string_view span);
   void save_recent_texts();
   void close_attempt();
@@ -60,13 +64,15 @@ class CurveRecorder {
   std::vector<Track> tracks_;
   std::array<std::size_t, 6> counts_{};  // Of tracks, by measure.
   LogEntry entry_;
+  LogMoment stated_;
+  bool is_step_spent_ = false;  // A record has used it, and the present one has none of its own.
   bool has_breaks_ = false;
   bool is_text_kept_ = false;
   std::int64_t tick_ = 0;
   std::int64_t texts_ = 0;
   std::array<std::string, 256> recent_texts_;
-  bool has_error_ = false;  // Since the last loss.
-  bool has_bad_loss_ = false;
+  bool has_error_ = false;            // Since the last loss.
+  std::optional<LogMoment> failure_;  // When a loss last stopped being finite.
 };
 
 }  // namespace whynan::formats

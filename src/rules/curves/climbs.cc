@@ -20,15 +20,21 @@ bool is_blow_up(const Rise& rise, const Curve& curve, bool is_main) {
   // One huge gradient under a calm loss is a singular derivative.
   if (curve.measure == Measure::kGradient) return reaches(2, 100) || reaches(3, 10);
   if (curve.measure == Measure::kPenalty) return reaches(1, 10) || reaches(2, 3);
-  if (!is_main) return reaches(1, 1000) || reaches(2, 30) || reaches(3, 10);
+  if (!is_main) return reaches(1, 50) || reaches(2, 20) || reaches(3, 10);
   return reaches(1, 20) || reaches(2, 4) || reaches(3, 2.5) || reaches(4, 2);
+}
+
+// For the only finite value of a short run, which may be one that its error prints.
+bool is_absurd(const Mark& mark, std::int64_t end) {
+  const bool is_at_failure = mark.tick() == end - 1 && mark.when().step > 1;
+  return mark.value() > (is_at_failure ? 1e4 : 1e9);
 }
 
 Climb climb_of(const FiniteSeries& series, const Rise& rise) {
   Climb climb{series.marks[rise.onset - 1], series.marks[rise.onset], series.marks[rise.peak],
-              rise.ratio, static_cast<std::int64_t>(rise.length)};
+              rise.ratio};
   climb.is_abrupt = climb.onset.point->index >= std::int64_t{kLongCalm} &&
-                    climb.onset.when().step == climb.calm.when().step + 1 &&
+                    logging_interval(*climb.onset.curve) == 1 &&
                     climb.onset.value() > kLeap * std::abs(rise.level);
   return climb;
 }
@@ -37,6 +43,13 @@ Climb climb_of(const FiniteSeries& series, const Rise& rise) {
 bool is_recovering(std::span<const double> raised, double level) {
   const std::size_t part = std::max<std::size_t>(raised.size() / 3, 1);
   return median_of(raised.last(part)) - level < 0.8 * (median_of(raised.first(part)) - level);
+}
+
+bool stays_huge(const Curve& gradient, std::int64_t since) {
+  const std::vector<double> all = finite_before(gradient, kEndOfTime).values;
+  const std::vector<double> before = finite_before(gradient, since).values;
+  return !before.empty() && all.size() >= before.size() + 3 &&
+         median_of(std::span(all).last(3)) > 10 * median_of(before);
 }
 
 // A jump after which the series stays level, for any length of time.
@@ -69,6 +82,9 @@ std::vector<Climb> climbs_before(const Attempt& attempt, const Curve* loss, std:
         is_loss || curve.measure == Measure::kGradient || curve.measure == Measure::kPenalty;
     if (!counts || curve.is_evaluation) continue;
     const FiniteSeries series = finite_before(curve, tick);
+    if (is_loss && series.values.size() == 1 && is_absurd(series.marks[0], tick)) {
+      climbs.push_back({.onset = series.marks[0], .peak = series.marks[0]});
+    }
     const auto rise = final_rise(series.values);
     if (!rise || !is_blow_up(*rise, curve, &curve == loss)) continue;
     // A term that is being phased in grows many times over, and stays small.
@@ -82,7 +98,7 @@ std::vector<Climb> climbs_before(const Attempt& attempt, const Curve* loss, std:
   return climbs;
 }
 
-std::optional<LastingClimb> lasting_climb(const Curve& loss) {
+std::optional<LastingClimb> lasting_climb(const Curve& loss, const Curve* gradient) {
   const FiniteSeries series = finite_before(loss, kEndOfTime);
   const std::span<const double> values = series.values;
   const double start = std::abs(starting_level(values));
@@ -93,14 +109,17 @@ std::optional<LastingClimb> lasting_climb(const Curve& loss) {
     const bool is_ruinous = end > kLeap * std::max(start, 1.0);
     if (is_ruinous) return LastingClimb{climb_of(series, *rise), true};
   }
-  const auto plateau = plateau_of(values);
+  auto plateau = plateau_of(values);
+  if (!plateau && rise && rise->length >= kLongCalm && rise->ratio >= 2) plateau = rise;
   // Only a loss that had fallen has something to lose.
   if (!plateau || plateau->level > start / 2 ||
       is_recovering(values.subspan(plateau->onset), plateau->level) ||
       median_of(values.last(3)) < start / 2) {
     return {};
   }
-  return LastingClimb{climb_of(series, *plateau), false};
+  const Climb climb = climb_of(series, *plateau);
+  return LastingClimb{climb, median_of(values.last(3)) > 0.9 * start ||
+                                 (gradient && stays_huge(*gradient, climb.onset.tick()))};
 }
 
 Mark start_of_collapse(const Curve& scale, bool is_at_floor) {
@@ -115,7 +134,8 @@ Mark start_of_collapse(const Curve& scale, bool is_at_floor) {
   for (std::size_t at = points.size() - 1; at > 0 && points[at - 1].value >= top; --at) {
     if (points[at - 1].value == top) continue;
     const bool is_deep = top >= kDeepFall * points.back().value;
-    if (first_cut && is_deep && first_cut->when.step - points[at].when.step > pause) break;
+    const std::int64_t step = points[at].when.step;
+    if (first_cut && is_deep && step >= 0 && first_cut->when.step - step > pause) break;
     first_cut = &points[at];
     top = points[at - 1].value;
   }

@@ -15,11 +15,11 @@ std::vector<Climb> climbs_before(const Attempt& attempt, const Curve* loss, std:
 
 struct LastingClimb {
   Climb climb;
-  bool is_ruinous = false;  // The loss ends far above that of the untrained model.
+  bool is_ruinous = false;  // All that was learnt is lost, or the gradient has blown up too.
 };
 
 // For a loss that stays finite.
-std::optional<LastingClimb> lasting_climb(const Curve& loss);
+std::optional<LastingClimb> lasting_climb(const Curve& loss, const Curve* gradient);
 
 // The first cut of the fall with which a loss scale ends, if it ends at a floor.
 Mark start_of_collapse(const Curve& scale, bool is_at_floor);

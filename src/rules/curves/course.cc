@@ -26,6 +26,17 @@ bool improves(const Curve& curve) {
   return median_of(std::span(values).last(part)) < start - 0.05 * std::abs(start);
 }
 
+// The total; or without one, the term that is worst off.
+const Curve* evaluation_loss(const Attempt& attempt) {
+  const Curve* loss = main_curve(attempt, Measure::kLoss, true);
+  if (!loss || loss->is_total) return loss;
+  for (const Curve& term : attempt.curves) {
+    if (term.measure == Measure::kLoss && term.is_evaluation && term.non_finite > loss->non_finite)
+      loss = &term;
+  }
+  return loss;
+}
+
 // The zeros with which a curve ends.
 Mark zero_for_good(const Curve& curve) {
   const auto is_zero = [](const CurvePoint& point) { return point.value == 0; };
@@ -39,7 +50,7 @@ class Judge {
       : attempt_(attempt),
         gradient_(main_curve(attempt, Measure::kGradient)),
         scale_(main_curve(attempt, Measure::kLossScale)),
-        evaluation_(main_curve(attempt, Measure::kLoss, true)),
+        evaluation_(evaluation_loss(attempt)),
         course_{.log = &log,
                 .attempt = &attempt,
                 .halt = halt,
@@ -194,7 +205,9 @@ class Judge {
     if (lasting && find_sound_terms()) return;
     const Mark good =
         course_.loss ? last_finite_before(*course_.loss, lasting ? lasting.tick() : end) : Mark{};
-    if (lasting && (!good || (course_.is_filtered && lasting.point->index == 0))) {
+    if (lasting && lasting.curve == gradient_ && !course_.is_filtered && course_.loss) {
+      course_.shape = CurveShape::kSudden;
+    } else if (lasting && (!good || (course_.is_filtered && lasting.point->index == 0))) {
       course_.shape = CurveShape::kFromStart;
     } else if (good && good.point->index + 1 >= kFewRecords) {
       course_.shape = CurveShape::kSudden;
@@ -239,14 +252,14 @@ class Judge {
 
   bool judge_lasting_climb() {
     if (!course_.loss) return false;
-    const auto lasting =
-        course_.loss->is_total || losses_.size() == 1 ? lasting_climb(*course_.loss) : std::nullopt;
+    const auto lasting = course_.loss->is_total || losses_.size() == 1
+                             ? lasting_climb(*course_.loss, gradient_)
+                             : std::nullopt;
     if (!lasting) return false;
     course_.shape = CurveShape::kExplosion;
     course_.climbs = {lasting->climb};
     course_.onset = lasting->climb.onset;
-    course_.is_warning = !lasting->is_ruinous && lasting->climb.onset.curve->points.back().value <
-                                                     0.9 * course_.loss->points.front().value;
+    course_.is_warning = !lasting->is_ruinous;
     return true;
   }
 

@@ -9,11 +9,11 @@
 namespace whynan::rules {
 
 struct Climb {
-  Mark calm{};  // The last value before it.
+  Mark calm{};  // The last value before it, if one is logged.
   Mark onset{};
   Mark peak{};
   double ratio = 0;
-  std::int64_t records = 0;
+
   bool is_abrupt = false;  // One step leads from a long calm to a huge value.
 };
 

@@ -73,6 +73,8 @@ std::int64_t points_from(const Mark& mark) { return mark.curve->count - mark.poi
 Mark earlier(const Mark& a, const Mark& b) { return !a || (b && b.tick() < a.tick()) ? b : a; }
 
 std::int64_t logging_interval(const Curve& curve) {
+  // Keras numbers `epoch_loss` by epochs.
+  if (curve.name.find("epoch") != std::string::npos) return 0;
   std::vector<std::int64_t> gaps;
   for (std::size_t at = 1; at < curve.points.size(); ++at) {
     const CurvePoint& before = curve.points[at - 1];

@@ -25,6 +25,12 @@ Mark logged_rate(const Course& course) {
   return last_finite_before(*rate, course.onset ? course.onset.tick() + 1 : kEndOfTime);
 }
 
+// "`loss` grows from 2 to 900"
+std::string growth_to(const Climb& climb, const Mark& top) {
+  if (!climb.calm) return fmt::format("{} has grown to {}", name_of(top), value_of(top));
+  return fmt::format("{} grows from {} to {}", name_of(top), value_of(climb.calm), value_of(top));
+}
+
 class Teller {
  public:
   explicit Teller(const Course& course) : course_(course) {}
@@ -115,6 +121,10 @@ class Teller {
 
   void note_filter() {
     if (!course_.is_filtered) return;
+    if (const Curve* evaluation = main_curve(*course_.attempt, Measure::kLoss, true)) {
+      const Mark bad = non_finite_for_good(*evaluation);
+      if (bad) quote(bad, fmt::format("{} is {}", name_of(bad), value_of(bad)));
+    }
     note("zero",
          "the loss reads 0, as it does when a logger such as Trainer's leaves out the "
          "steps whose loss is not finite");
@@ -135,11 +145,10 @@ class Teller {
     const bool is_settled = !first.is_abrupt && (ends || shown.ratio > 100);
     finding_.rule = "divergence/loss-explodes";
     finding_.confidence = is_settled ? Confidence::kLikely : Confidence::kPossible;
-    finding_.message = fmt::format("training blows up from {}: {} grows from {} to {}{}",
-                                   when(first.onset), name_of(shown.onset), value_of(shown.calm),
-                                   value_of(shown.peak), ends ? "" : " and does not come back");
-    quote(first.onset, fmt::format("{} rises from {} to {}", name_of(first.onset),
-                                   value_of(first.calm), value_of(first.onset)));
+    finding_.message =
+        fmt::format("training blows up {} {}: {}{}", first.calm ? "from" : "by", when(first.onset),
+                    growth_to(shown, shown.peak), ends ? "" : " and does not come back");
+    quote(first.onset, growth_to(first, first.onset));
     quote(shown.peak, fmt::format("{} reaches {}", name_of(shown.peak), value_of(shown.peak)));
     quote_first_bad();
 
@@ -147,10 +156,9 @@ class Teller {
     for (const Climb& climb : course_.climbs) {
       if (&climb == &shown || climb.onset.curve->measure == Measure::kLoss || others.size() > 1)
         continue;
-      others.push_back(fmt::format("{} grows from {} to {}", name_of(climb.onset),
-                                   value_of(climb.calm), value_of(climb.peak)));
+      others.push_back(growth_to(climb, climb.peak));
     }
-    if (!others.empty()) note("weights", fmt::format("{}", fmt::join(others, ", and ")));
+    if (!others.empty()) note("besides", fmt::format("{}", fmt::join(others, ", and ")));
     note_rate();
     note_filter();
     if (first.is_abrupt) {

@@ -76,7 +76,7 @@ auto rank_of(const Failure& failure) {
   const bool has_step = mark && mark.when().step >= 0;
   return std::tuple(course.is_warning || failure.is_overcome,
                     std::ranges::find(kOrder, course.shape) - kOrder.begin(), !has_step,
-                    course.loss == nullptr);
+                    course.loss ? -course.loss->count : 0);
 }
 
 // Of the logs of several ranks, the one that fails first is the origin.
