@@ -174,11 +174,51 @@ def test_an_overflow_inside_a_loop_is_named(tmp_path):
     assert report.findings[0]["where"][0]["node"].endswith("loop/grow")
 
 
-def test_dropout_that_was_left_on(tmp_path):
-    path = freeze(tmp_path / "model.pb", lambda x: tf.nn.dropout(x, 0.25))
-    finding = whynan.precision(path).findings[0]
-    assert "25%" in str(finding)
-    assert finding["role"] == "cause"
+@pytest.mark.parametrize(
+    "dropout",
+    [
+        lambda x: tf.nn.dropout(x, 0.25),
+        lambda x: tf.nn.experimental.stateless_dropout(x, 0.25, [1, 2]),
+        lambda x: x * tf.floor(0.75 + tf.random.uniform(tf.shape(x))),
+    ],
+)
+def test_dropout_that_was_left_on(tmp_path, dropout):
+    report = whynan.precision(freeze(tmp_path / "model.pb", dropout))
+    assert "25%" in str(assert_finding(report, "config/training-mode"))
+
+
+def test_moments_over_the_batch_are_training_mode(tmp_path):
+    def normalised(axis):
+        def compute(x):
+            mean, variance = keras.ops.moments(x, [axis], keepdims=True)
+            return (x - mean) * tf.math.rsqrt(variance + 0.1)
+
+        return whynan.precision(freeze(tmp_path / "model.pb", compute))
+
+    assert_finding(normalised(0), "norm/training-mode")
+    assert normalised(1).verdict == "healthy"
+
+
+def test_a_training_graph_that_reads_a_pipeline(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        data = tf.data.Dataset.from_tensors((tf.ones([2, 4]), [0, 1]))
+        x, labels = v1.data.make_one_shot_iterator(data).get_next()
+        training = v1.placeholder_with_default(True, [], "is_training")
+        hidden = tf.cond(training, lambda: tf.nn.dropout(x, 0.5), lambda: x)
+        logits = hidden @ v1.get_variable("kernel", initializer=tf.eye(4))
+        chances = tf.nn.softmax(logits, name="chances")
+        loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(loss))
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "net"))
+        v1.saved_model.simple_save(session, str(tmp_path / "export"), {"rows": x}, {"p": chances})
+    report = whynan.precision(tmp_path / "net.index")
+    assert report.verdict == "healthy"
+    assert "the result is chances" in str(report)
+    # An export does run with its default.
+    report = whynan.precision(tmp_path / "export", {"rows": np.ones((2, 4))})
+    assert_finding(report, "config/training-mode")
+    assert "rows [2, 4]" in str(report)
 
 
 def test_no_code_from_a_model_runs(tmp_path):

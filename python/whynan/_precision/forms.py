@@ -22,10 +22,17 @@ def head_of(path: str) -> bytes:
         return b""
 
 
+def meta_file_of(path: str) -> str:
+    """The graph of the checkpoint that `path` names. Empty if there is none."""
+    prefix = re.sub(r"\.(index|data-\d+-of-\d+)$", "", path)
+    is_checkpoint = prefix != path or not os.path.exists(path)
+    return f"{prefix}.meta" if is_checkpoint and os.path.isfile(f"{prefix}.meta") else ""
+
+
 def is_tensorflow(path: str) -> bool:
-    """Also true for a folder, and for the prefix of a checkpoint."""
-    if not os.path.isfile(path):
-        return os.path.isdir(path) or os.path.isfile(path + ".meta")
+    """Also true for a folder, and for the prefix or any file of a checkpoint."""
+    if os.path.isdir(path) or meta_file_of(path):
+        return True
     head = head_of(path)
     if head.startswith((ZIP, HDF5, SAVED_MODEL)) or TEXT_GRAPH.match(head):
         return True

@@ -24,7 +24,7 @@ _ONLOOKER = re.compile(r"\w*Summary\w*|Shape|ShapeN|Size|Rank|NoOp")
 
 def setting_for_inference(node: Any) -> Array | None:
     """The value of a placeholder that only chooses between training and inference."""
-    if node.op != "Placeholder" or tf.TensorShape(node.attr["shape"].shape).rank:
+    if "shape" in node.attr and tf.TensorShape(node.attr["shape"].shape).rank:
         return None
     dtype, name = node.attr["dtype"].type, node.name.lower()
     if dtype == BOOL and "mask" not in name:

@@ -262,16 +262,20 @@ def _settings(op: Op) -> dict[int, OperandRole]:
 
 
 def _node(flat: Flat, op: Op) -> Node:
-    is_lookup = op.type in ("Gather", "GatherV2") and op.inputs[0] in flat.constants
+    kind, training = op_class(op.type), norms.training_sign(flat, op)
+    if op.type in ("Gather", "GatherV2") and op.inputs[0] in flat.constants:
+        kind = OpClass.LOOKUP
+    elif training and op.type == "Rsqrt":  # It stands for a layer that is written out.
+        kind = OpClass.BATCH_NORM
     return Node(
         op.name,
         op.type,
-        OpClass.LOOKUP if is_lookup else op_class(op.type),
+        kind,
         (*op.inputs, *op.gates),
         tuple(op.outputs),
         {**roles(op.type), **_settings(op)},
         window=int(np.prod(op.attr["ksize"].list.i)) if op.type.startswith("AvgPool") else 0,
-        training=norms.training_sign(flat, op),
+        training=training,
         is_random=RANDOM.fullmatch(op.type) is not None,
         native=op,
     )

@@ -26,7 +26,6 @@ class Model:
     stored: Stored
     flat: Flat
     outputs: list[str]
-    aliases: dict[str, str]  # From an input that the user named to its node.
 
 
 def open_model(path: str, outputs: Sequence[str], fed_names: Sequence[str]) -> Model:
@@ -52,6 +51,10 @@ def _flattened(stored: Stored, wanted: Sequence[str], fed: list[str]) -> Model:
     names = flat.add_graph(nodes, given)
     restore(flat, stored)
     aliases = _feed_within(flat, names, [name for name in fed if name not in stored.inputs])
+    placeholders = {node.name for node in nodes if node.op.startswith("Placeholder")}
+    for key, tensor in stored.inputs.items():
+        if names.get(tensor) and tensor not in placeholders:
+            make_input(flat, names[tensor], None, key)
     _feed_pipelines(flat)
 
     if wanted:
@@ -62,7 +65,7 @@ def _flattened(stored: Stored, wanted: Sequence[str], fed: list[str]) -> Model:
         outputs = _guessed_outputs(flat, stored, {aliases.get(name, name) for name in fed})
     if assumed:
         stored.remarks.append(("assumed", ", ".join(assumed)))
-    return Model(stored, flat, outputs, aliases)
+    return Model(stored, flat, outputs)
 
 
 def _given(flat: Flat, stored: Stored, fed: list[str]) -> tuple[dict[str, str], list[str]]:
@@ -74,11 +77,13 @@ def _given(flat: Flat, stored: Stored, fed: list[str]) -> tuple[dict[str, str], 
         if not node.op.startswith("Placeholder"):
             continue
         name, dtype = keys.get(node.name, node.name), node.attr["dtype"].type
+        # A model that was exported goes by its defaults. A training graph's are for training.
+        is_open = name not in fed and (node.op == "Placeholder" or "train_op" in stored.collections)
         if node.name in stored.weights:
             path, value = stored.weights[node.name]
             dtype = tf.as_dtype(value().dtype).as_datatype_enum
             given[node.name] = flat.add_constant(flat.fresh(path), dtype, cache(value))
-        elif name not in fed and (setting := endpoints.setting_for_inference(node)) is not None:
+        elif is_open and (setting := endpoints.setting_for_inference(node)) is not None:
             given[node.name] = flat.add_constant(node.name, dtype, partial(np.asarray, setting))
             assumed.append(f"{name} is {str(setting).lower()}")
         elif name in fed or node.op == "Placeholder":
@@ -88,14 +93,14 @@ def _given(flat: Flat, stored: Stored, fed: list[str]) -> tuple[dict[str, str], 
     return given, assumed
 
 
-def make_input(flat: Flat, tensor: str, shape: object = None) -> str:
+def make_input(flat: Flat, tensor: str, shape: object = None, called: str = "") -> str:
     """Makes a tensor an input of the graph."""
     name, index = split(tensor)
     dtype = flat.type_of(tensor)
-    if len(flat.ops[name].types) == 1:
+    if len(flat.ops[name].types) == 1 and called in ("", name):
         flat.constants.pop(name, None)
         return flat.add_input(name, dtype, shape)
-    made = flat.add_input(flat.fresh(f"{name}_{index}"), dtype, shape)
+    made = flat.add_input(flat.fresh(called or f"{name}_{index}"), dtype, shape)
     flat.ops = {made: flat.ops[made], **flat.ops}
     for op in flat.ops.values():
         op.inputs = [made if it == tensor else it for it in op.inputs]
@@ -154,5 +159,5 @@ def _guessed_outputs(flat: Flat, stored: Stored, fed: set[str]) -> list[str]:
             f"cannot tell what the graph in '{stored.files[0]}' computes from its inputs",
             "name the result with --output",
         )
-    stored.remarks.append(("outputs", f"{', '.join(outputs)}; --output chooses others"))
+    stored.remarks.append(("chosen", f"the result is {', '.join(outputs)}; --output names another"))
     return outputs

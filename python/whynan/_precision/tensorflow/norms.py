@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from whynan._precision.graph import Array
 from whynan._precision.tensorflow.flat import Flat
 from whynan._precision.tensorflow.ops import Op, in_order, split
 from whynan._precision.tensorflow.stored import Stored
 from whynan._run.output import RefusedError
 
 _TRANSPARENT = ("Identity", "Reshape", "Cast", "ExpandDims", "Squeeze", "StopGradient")
+_ARITHMETIC = ("Add", "AddV2", "Sub", "Mul", "Maximum", "Minimum", "Relu")
 _OWN_STATISTICS = "it normalises with the statistics of each batch, and not with stored ones"
 
 
@@ -97,14 +99,41 @@ def training_sign(flat: Flat, op: Op) -> str:
     if is_fused(op):
         return _OWN_STATISTICS if op.attr["is_training"].b else ""
     if op.type == "Rsqrt" and (padded := _under_root(flat, op)):
-        variance = _behind(flat, padded.inputs[0])
-        if variance.type == "Mean" and variance.inputs[1] in flat.constants:
-            return _OWN_STATISTICS if 0 in flat.constants[variance.inputs[1]]() else ""
-    if op.type == "GreaterEqual" and "Random" in _behind(flat, op.inputs[0]).type:
-        rate = _behind(flat, op.inputs[1]).name
-        if rate in flat.constants and (share := float(flat.constants[rate]().max())) > 0:
-            return f"it drops {share:.0%} of its input at random"
+        means = [it for it in _terms(flat, padded.inputs[0]) if it.type == "Mean"]
+        axes = (_constant(flat, mean.inputs[1]) for mean in means)
+        if any(it is not None and 0 in it for it in axes):
+            return _OWN_STATISTICS
+    if share := _dropped_share(flat, op):
+        return f"it drops {share:.0%} of its input at random"
     return ""
+
+
+def _dropped_share(flat: Flat, op: Op) -> float:
+    """Dropout's mask is `uniform >= rate`, or `floor(keep + uniform)` in TensorFlow 1."""
+    is_old = op.type == "Floor" and _behind(flat, op.inputs[0]).type in ("Add", "AddV2")
+    if is_old:
+        setting, noise = _behind(flat, op.inputs[0]).inputs
+    elif op.type == "GreaterEqual":
+        noise, setting = op.inputs
+    else:
+        return 0.0
+    value = _constant(flat, setting)
+    if value is None or not any("RandomUniform" in it.type for it in _terms(flat, noise)):
+        return 0.0
+    return 1 - float(value.min()) if is_old else float(value.max())
+
+
+def _constant(flat: Flat, tensor: str) -> Array | None:
+    value = flat.constants.get(_behind(flat, tensor).name)
+    return value() if value else None
+
+
+def _terms(flat: Flat, tensor: str, depth: int = 4) -> list[Op]:
+    """The ops whose results a little arithmetic combines into `tensor`."""
+    op = _behind(flat, tensor)
+    if op.type not in _ARITHMETIC or not depth:
+        return [op]
+    return [term for it in op.inputs for term in _terms(flat, it, depth - 1)]
 
 
 def stale_hints(flat: Flat, stored: Stored, norms: Sequence[Norm]) -> list[str]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from glob import escape, glob
 from typing import Any
 
-from whynan._precision.forms import SAVED_MODEL, TEXT_GRAPH
+from whynan._precision.forms import SAVED_MODEL, TEXT_GRAPH, meta_file_of
 from whynan._precision.graph import Array
 from whynan._precision.libraries import load
 from whynan._precision.tensorflow.ops import canonical, tf
@@ -62,7 +62,7 @@ def read_stored(path: str) -> Stored:
 
 def _main_file(path: str) -> str:
     if not os.path.isdir(path):
-        return path if os.path.exists(path) else path + ".meta"
+        return meta_file_of(path) or path
     for pattern in ("saved_model.pb", "*.meta"):
         found = sorted(glob(os.path.join(escape(path), pattern)))
         if len(found) == 1:
