@@ -109,7 +109,9 @@ class TensorFlowAdapter:
             with nullcontext() if skips is None else skips.tracing():
                 found = _core.Report()
                 if subject.look_closer():
-                    found = investigate(subject.run, subject.sighting, history, "tensorflow")
+                    found = investigate(
+                        subject.run, subject.sighting, history, "tensorflow", subject.attempt
+                    )
         except (MemoryError, tf.errors.ResourceExhaustedError):
             found = without_repeat("memory is too short to repeat the step")
         except Exception as fault:

@@ -22,6 +22,7 @@ from whynan._tensorflow.program import Call, fetches_data, is_random
 from whynan._tensorflow.sites import is_plumbing
 from whynan._tensorflow.step import Step
 
+_LONGEST_SHAPE = 5
 _MOST_ITEMS = 32  # Of a container in which arrays are looked for.
 
 
@@ -148,12 +149,15 @@ def _fields_of(step: Step) -> dict[Any, Tensor]:
         return {}
     drawn = [part for _, parts in _drawn_batches(step) for part in parts]
 
-    def likelihood(each: Tensor) -> tuple[bool, bool, int]:
-        is_drawn = any(_are_the_same(part, each) for part in drawn)
-        return is_drawn, len(each) > 1, each.shape.num_elements()
+    def is_drawn(each: Tensor) -> bool:
+        return any(_are_the_same(part, each) for part in drawn)
 
-    size = len(max(found.values(), key=likelihood))
-    return {entry: each for entry, each in found.items() if len(each) == size}
+    size = len(max(found.values(), key=lambda x: (is_drawn(x), len(x) > 1, x.shape.num_elements())))
+    fields = {entry: each for entry, each in found.items() if len(each) == size}
+    if size <= _LONGEST_SHAPE and any(map(is_drawn, fields.values())):
+        # Eager ops take shapes and axes, which look like a field of a small batch.
+        return {e: x for e, x in fields.items() if x.shape.rank > 1 or is_drawn(x)}
+    return fields
 
 
 def _inputs_of_losses(step: Step) -> set[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,8 +29,11 @@ class Hooks:
         """On the class that defines `name`, which may be a base of `owner`."""
         bases = getattr(owner, "__mro__", [owner])
         owner = next(base for base in bases if name in vars(base))
+        signature = inspect.signature(vars(owner)[name])
         self._patches.wrap(owner, name, wrapper_for)
-        vars(owner)[name].autograph_info__ = None  # Or AutoGraph would rewrite the wrapper.
+        wrapper = vars(owner)[name]
+        wrapper.autograph_info__ = None  # Or AutoGraph would rewrite it.
+        wrapper.__signature__ = signature  # Keras asks `getfullargspec`, which unwraps nothing.
 
     def before(self, owner: Any, name: str, listener: Function) -> None:
         def wrapper_for(original: Function) -> Function:

@@ -15,6 +15,7 @@ from whynan._tensorflow import private, variable_ops
 from whynan._tensorflow.private import Attributes, Tensor
 from whynan._tensorflow.program import (
     CALL,
+    LOOPS_OVER_DATASET,
     GraphNode,
     Mark,
     Node,
@@ -296,7 +297,7 @@ class Interpreter:
             while self.call(condition, inputs)[0].tensor:
                 inputs = self.call(body, inputs)
             return inputs
-        if kind == "ReduceDataset":
+        if kind in LOOPS_OVER_DATASET:
             raise CannotRepeatError("it loops over a dataset inside one `tf.function`")
         if private.definition_of(node.type) is None:
             return self.call(node.function(""), inputs)

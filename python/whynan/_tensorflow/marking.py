@@ -53,7 +53,9 @@ def mark_in_graph(losses: Any, sources: Any = (), gradients: Any = ()) -> None:
     graph = tf.compat.v1.get_default_graph()
 
     def unscaled(loss: Tensor) -> Slot:
-        return slot_of(loss.op.inputs[0] if note_of(loss.op).scales_loss else loss)
+        loss = loss.op.inputs[0] if note_of(loss.op).scales_loss else loss
+        # A session that fetched the check would raise an error that the script's own run does not.
+        return slot_of(loss.op.inputs[0] if loss.op.type == "CheckNumerics" else loss)
 
     mine = [each for each in tf.nest.flatten(losses) if getattr(each, "graph", None) is graph]
     mark = mark_for(mine, sources, gradients, unscaled)

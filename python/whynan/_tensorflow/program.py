@@ -18,6 +18,7 @@ from whynan._tensorflow.private import Attributes, Tensor
 Slot = Hashable
 
 CALL = "StatefulPartitionedCall"
+LOOPS_OVER_DATASET = ("ReduceDataset", "ScanDataset")
 _MARKS = "_whynan_marks"
 _PROGRAMS = "_whynan_programs"
 _WRITES = re.compile(
@@ -206,7 +207,7 @@ def functions_called_by(op: Any) -> Iterator[Any]:
     definition = private.definition_of(op.type)
     if definition is None:
         yield _function_named(op.graph, op.type)
-    elif "Dataset" not in op.type or op.type == "ReduceDataset":
+    elif "Dataset" not in op.type or op.type in LOOPS_OVER_DATASET:
         for attribute in definition.attr:
             if attribute.type in ("func", "list(func)") and op.type != "OneShotIterator":
                 found = op.get_attr(attribute.name)

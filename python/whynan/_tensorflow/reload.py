@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -13,6 +14,7 @@ import tensorflow as tf
 from whynan import _core
 from whynan._core import OpClass, Phase, Provenance
 from whynan._process import shortened
+from whynan._rewrite import Expression, NoLineError
 from whynan._tensorflow import op_table, tensors
 from whynan._tensorflow.batch import Batch
 from whynan._tensorflow.identify import are_equal
@@ -65,6 +67,7 @@ class Loader(Tracer):
                 op.phase, op.transform = Phase.DATA, stage.name
                 if op.witness is not None and op.inputs:
                     self._note_fault(op)
+                    _name_operands(op)
 
     def stack(self, column: Sequence[Datum]) -> Datum:
         attributes = ("N", len(column), "T", column[0].tensor.dtype, "axis", 0)
@@ -82,6 +85,18 @@ class Loader(Tracer):
                 return shortened(inputs[0].tensor.numpy().decode(errors="replace"))
         is_decoding = op_table.op_class(self.calls[-1][0].type) is OpClass.OTHER
         return shortened(record.file) if is_decoding else ""
+
+
+def _name_operands(op: _core.Op) -> None:
+    """As the user wrote them, where the op is an operator or a call of one argument."""
+    operands = op.inputs
+    with suppress(NoLineError):
+        expression = Expression(op.source)
+        parts = expression.operands()
+        if len(parts) == len(operands) and (not expression.is_call or expression.name == op.name):
+            for operand, part in zip(operands, parts):
+                operand.name = part.text
+            op.inputs = operands
 
 
 def _outside_the_model(step: Step) -> Step:

@@ -82,7 +82,9 @@ class Subject:
         step = self._step
         for key, count in step.variables.items():
             if key in step.store and step.store.describe(key).is_step_count:
-                return int(count)
+                return int(count) // (
+                    getattr(step.optimizer, "gradient_accumulation_steps", 1) or 1
+                )
         return 0
 
     def _sighting(self) -> _core.Sighting:

@@ -78,9 +78,11 @@ class EagerStore:
         """Those from before the watch began. The search is slow, so it waits for a step."""
         if self._may_miss_some:
             self._may_miss_some = False
-            base = private.resource_variable_ops.BaseResourceVariable
-            for each in gc.get_objects():
-                if base in type(each).__mro__:
+            kinds = [private.resource_variable_ops.BaseResourceVariable]
+            for kind in kinds:
+                kinds += type.__subclasses__(kind)
+            for each in gc.get_referrers(*kinds):
+                if type(each) in kinds:
                     self._add(each)
 
     def __contains__(self, key: Key) -> bool:
