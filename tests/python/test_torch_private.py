@@ -214,6 +214,13 @@ def test_a_storage_weak_ref_frees_the_memory_and_keeps_the_id():
     assert taken not in {private.storage_id(torch.ones(4)) for _ in range(50)}
 
 
+def test_count_of_writes():
+    tensor = torch.ones(4)
+    before = private.count_of_writes(tensor)
+    tensor.add_(1)
+    assert private.count_of_writes(tensor) == before + 1
+
+
 def test_is_view():
     tensor = torch.ones(4)
     assert private.is_view(tensor[1:])

@@ -182,9 +182,39 @@ def skipping_by_itself(loader):
     return model[1].state_dict(), model[0].running_mean
 
 
+def with_autograd_grad(loader):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    for inputs, targets in loader:
+        gradients = torch.autograd.grad(loss_of(model(inputs), targets), list(model.parameters()))
+        for weight, gradient in zip(model.parameters(), gradients):
+            weight.grad = gradient
+        optimizer.step()
+    return model.state_dict()
+
+
+def with_a_compiled_update(loader):
+    model = network()
+    optimizer = sgd(model)
+    update = torch.compile(optimizer.step, backend="eager")
+    for inputs, targets in loader:
+        optimizer.zero_grad()
+        loss_of(model(inputs), targets).backward()
+        update()
+    return model.state_dict()
+
+
 @pytest.mark.parametrize(
     "train",
-    [by_hand, with_two_optimizers, with_a_scaler, with_a_finite_gradient, skipping_by_itself],
+    [
+        by_hand,
+        with_two_optimizers,
+        with_a_scaler,
+        with_a_finite_gradient,
+        skipping_by_itself,
+        with_autograd_grad,
+        pytest.param(with_a_compiled_update, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.usefixtures("skipping")
 def test_other_loops(train):

@@ -138,17 +138,18 @@ class TorchAdapter:
             return
         has_diverged = any(rule.startswith("divergence/") for rule in _rules_of(found))
         is_changed = self._damage_of(incident) is Damage.LASTING or training.is_device_lost
+        are_good = not (has_diverged or is_changed)
         try:
             if not training.weights.is_sharded:
-                done = last_good.save(
-                    incident.step, are_weights_good=not (has_diverged or is_changed)
-                )
+                done = last_good.save(incident.step, are_weights_good=are_good)
             elif has_met_all_ranks:
-                done = last_good.save_sharded(incident.step)
+                done = last_good.save_sharded(incident.step, are_weights_good=are_good)
             else:
                 done = "not saved: the weights are sharded, and not all ranks saw the failure"
         except Exception as fault:
             done = f"not saved: {describe_error(fault)}"
+            if has_met_all_ranks:
+                training.ranks.seconds_allowed = 0  # The others may be waiting for this one.
         if done:
             self._findings.remark("state", encodable(done))
 

@@ -15,7 +15,7 @@ from whynan._capsule.staging import investigate
 from whynan._core import Action, Harm
 from whynan._torch import lost_device, private, sharding, tensors
 from whynan._torch.failing_batch import describe_batch
-from whynan._torch.incident import Incident, Update, sighting_of
+from whynan._torch.incident import Incident, sighting_of
 from whynan._torch.recording import Recording
 from whynan._torch.subject import Subject
 from whynan._torch.training import Training
@@ -117,8 +117,8 @@ class Diagnosis:
             with suppress(MemoryError, RuntimeError):
                 if batch := describe_batch(incident.subject, self._training.loads):
                     found.remark("batch", batch)
-        if not self._training.is_device_lost:
-            is_counted = isinstance(incident.subject, Update)
+        if self._sighting.is_step_known and not self._training.is_device_lost:
+            is_counted = incident.harm is Harm.WEIGHTS
             _core.add_optimizer_count(found, incident.step, _count_of(self._optimizer) - is_counted)
 
 

@@ -49,6 +49,12 @@ class GradientCheck:
         self._spoiling: Patches | None = None
         self._last_backward: Entry | None = None
 
+    @property
+    def has_open_failure(self) -> bool:
+        """Whether a bad loss or gradient awaits its update."""
+        dropper = self._training.dropper
+        return self._suspect is not None or (dropper is not None and dropper.has_failure)
+
     def put_off(self, check: Callable[[], None]) -> None:
         self._put_off.append(check)
 
@@ -66,6 +72,8 @@ class GradientCheck:
         if len(losses) != 1 or losses[0].numel() != 1:
             losses = [loss for loss in losses if loss.numel() == 1]
         tape, dropper = self._training.tape, self._training.dropper
+        if not self.has_open_failure:
+            self._results = []
         if len(losses) == 1:
             tape.note_loss(losses[0])
         can_wait = backward.kind.is_backward and dropper is None
@@ -128,7 +136,7 @@ class GradientCheck:
         if bad:
             incident = training.incident_about(Harm.GRADIENT, [bad[0][1]], call.site)
             incident.tensor = bad[0][0]
-            self._results = [weakref.ref(gradient) for _, gradient in bad]
+            self._results += [weakref.ref(gradient) for _, gradient in bad]
             if training.dropper is None or not training.dropper.has_failure:
                 self._hold(incident)
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from whynan._patches import Function
 from whynan._torch import loading, private
 from whynan._torch.intercept import Interceptor
 from whynan._torch.tracebacks import hide_own_frames
+from whynan._torch.worker_loop import WorkerLoop
 
 
 class LoaderInterceptor:
@@ -18,11 +20,15 @@ class LoaderInterceptor:
         self._interceptor = interceptor
         # The last fetch of this process, or the one that a worker failed at.
         self._fetch: loading.Fetch | None = None
+        # By iterator and by task, the indices that its workers have been sent.
+        self._tasks: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 
     def install(self) -> None:
         wrap = self._interceptor.patches.wrap
         wrap(DataLoader, "__iter__", self._interceptor.unwatched)
         wrap(private.LOADER_ITERATOR, "__next__", self._next_batch)
+        wrap(*private.NEXT_INDICES, self._next_indices)
+        wrap(*private.WORKER_LOOP, WorkerLoop)
         for fetcher in private.FETCHERS:
             wrap(fetcher, "fetch", self._fetch_batch)
         wrap(private.WORKER_EXCEPTION, "__init__", self._wrap_worker_error)
@@ -49,12 +55,37 @@ class LoaderInterceptor:
                     if self._fetch is not None:
                         tell(watch.loading_failed, iterator, self._fetch, error)
                     raise
+                if self._fetch is None:
+                    self._fetch = tell(self._unseen_fetch, iterator, batch)
                 tell(watch.after_batch, iterator, self._fetch, batch)
                 return batch
             finally:
                 gate.leave(was_on_top)
 
         return next_batch
+
+    def _next_indices(self, original: Function) -> Function:
+        def next_indices(iterator: Any) -> Any:
+            indices = original(iterator)
+            self._interceptor.tell(self._note_task, iterator, indices)
+            return indices
+
+        return next_indices
+
+    def _note_task(self, iterator: Any, indices: Any) -> None:
+        tasks = private.worker_tasks(iterator)
+        # A stream's tasks are empty, and those of a worker that has run out get no answer.
+        if tasks is not None and not isinstance(private.loader_state(iterator)[0], IterableDataset):
+            # A sampler may reuse its list.
+            kept = indices.copy() if isinstance(indices, list) else indices
+            self._tasks.setdefault(iterator, {})[tasks[0]] = kept
+
+    def _unseen_fetch(self, iterator: Any, batch: Any) -> loading.Fetch | None:
+        tasks = private.worker_tasks(iterator)
+        indices = None if tasks is None else self._tasks.get(iterator, {}).pop(tasks[1], None)
+        if indices is None or loading.has_arrived(batch):
+            return None
+        return loading.unseen_fetch(indices, batch, is_batched=private.is_batched(iterator))
 
     def _fetch_batch(self, original: Function) -> Function:
         interceptor = self._interceptor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial, wraps
 from types import CodeType, FrameType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim import optimizer as optimizers
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from whynan._patches import Function
+from whynan._torch import private
 from whynan._torch.intercept import Interceptor
 from whynan._torch.weights import parameters_of
 
@@ -37,6 +39,7 @@ class UpdateInterceptor:
         self._classes: set[type] = set()
         self._code_of_step: CodeType | None = None
         self._is_scheduling = False
+        self._steps_begun = 0
 
     def install(self) -> None:
         patches, unwatched = self._interceptor.patches, self._interceptor.unwatched
@@ -44,6 +47,7 @@ class UpdateInterceptor:
         patches.wrap(torch.optim.Optimizer, "zero_grad", unwatched)
         patches.on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
+        patches.wrap(torch, "compile", self._compile)
         patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         patches.wrap(torch.amp.GradScaler, "unscale_", unwatched)
         patches.wrap(torch.amp.GradScaler, "update", unwatched)
@@ -100,6 +104,7 @@ class UpdateInterceptor:
             return None
         if type(optimizer) not in self._classes:
             interceptor.tell(self._hide_mode_in_step, type(optimizer))
+        self._steps_begun += 1
         self._begin(optimizer, sys._getframe(1))
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         has_closure = is_outermost and callable(closure)
@@ -171,6 +176,48 @@ class UpdateInterceptor:
             return result
 
         return call
+
+    def _compile(self, original: Function) -> Function:
+        def compile_(model: Any = None, **options: Any) -> Any:
+            if model is None:
+                return partial(compile_, **options)
+            compiled = original(model, **options)
+            if isinstance(compiled, torch.nn.Module):
+                return compiled
+            return wraps(compiled)(self._noticing_updates(compiled))
+
+        return compile_
+
+    def _noticing_updates(self, compiled: Function) -> Function:
+        """A compiled `step` calls no hook. It is told by the weights that it writes to."""
+        interceptor, watch = self._interceptor, self._watch
+        tell = interceptor.unwatched(interceptor.tell)
+        is_update = False
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_update
+            if is_dynamo_compiling() or not interceptor.is_outermost():
+                return compiled(*args, **kwargs)
+            may_update = is_update or not watch.training.progress.has_updated
+            if may_update and watch.gradients.has_open_failure:
+                with private.eagerly():  # The hooks can then stop it, or drop it.
+                    return compiled(*args, **kwargs)
+            steps, before = self._steps_begun, tell(self._count_writes) or {}
+            result = compiled(*args, **kwargs)
+            if steps == self._steps_begun:
+                for optimizer, writes in (tell(self._count_writes) or {}).items():
+                    if writes != before.get(optimizer, writes):
+                        is_update = True
+                        tell(watch.after_compiled_update, optimizer)
+            return result
+
+        return call
+
+    def _count_writes(self) -> dict[Any, int]:
+        return {
+            optimizer: sum(map(private.count_of_writes, parameters_of(optimizer)))
+            for optimizer in self._watch.training.weights.updaters()
+        }
 
     def _scale_loss(self, original: Function) -> Function:
         interceptor = self._interceptor

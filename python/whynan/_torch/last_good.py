@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import time
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 
 from whynan._torch import sharding, tensors
+from whynan._torch.ranks import any_rank
 from whynan._torch.rollback import Rollback
-from whynan._torch.weights import Weights
+from whynan._torch.weights import Weights, parameters_of
 
 State = dict[str, Any]
 
@@ -42,20 +44,34 @@ class LastGood:
 
     def save(self, step: int, *, are_weights_good: bool) -> str:
         """Says what it did."""
+        gc.collect()  # Or the model of an earlier fold might be saved along.
         state = self._copy
         if are_weights_good:
             self._rollback.restore_buffers()
             state = self._present(step)
         return self._write(state)
 
-    def save_sharded(self, step: int) -> str:
+    def save_sharded(self, step: int, *, are_weights_good: bool) -> str:
         """A collective, in which only rank 0 writes and has something to say."""
         self._rollback.restore_buffers()
-        model = next(each for _, each in self._weights.models() if sharding.is_sharded(each))
-        weights, optimizer = sharding.full_state(model, list(self._weights.optimizers))
+        model, optimizers = self._newest_sharded()
+        if any_rank(not are_weights_good, sharding.device_of(next(model.parameters()))):
+            return "not saved: the updates spoiled the weights, and of sharded ones no copy is kept"
+        weights, optimizer = sharding.full_state(model, optimizers)
         if torch.distributed.get_rank() != 0:
             return ""
         return self._write({"step": step, "model": weights, "optimizer": optimizer})
+
+    def _newest_sharded(self) -> tuple[torch.nn.Module, list[Any]]:
+        """The last such model that has optimizers, with those."""
+        for _, model in reversed(self._weights.models()):
+            own = set(map(id, model.parameters()))
+            optimizers = [
+                each for each in self._weights.updaters() if id(parameters_of(each)[0]) in own
+            ]
+            if optimizers and sharding.is_sharded(model):
+                return model, optimizers
+        raise LookupError("no sharded model has an optimizer")
 
     def _present(self, step: int) -> State:
         model: dict[str, Any] = {}

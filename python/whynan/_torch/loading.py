@@ -24,6 +24,7 @@ class Fetch:
     random_states: list[Any]  # Of `generators_of` its dataset.
     is_finite: bool
     is_one_call: bool = False  # The dataset was indexed with the whole list.
+    lacks_random_states: bool = False
 
 
 class Parcel:
@@ -71,14 +72,31 @@ def begin_fetch(fetcher: Any, indices: Any) -> Fetch:
         found = [] if is_stream else generators_of(fetcher.dataset, fetcher.collate_fn)
         setattr(fetcher, _SAVED_GENERATORS, (found, not is_stream and not found))
     generators, only_copies = getattr(fetcher, _SAVED_GENERATORS)
-    is_batched = fetcher.auto_collation
     states = [_portable(randomness.state_of(each)) for each in generators] if generators else []
     # A batch that is a mere copy needs no check now: a reload shows what it was.
+    return _fetch_of(indices, states, is_batched=fetcher.auto_collation, is_finite=only_copies)
+
+
+def unseen_fetch(indices: Any, batch: Any, *, is_batched: bool) -> Fetch:
+    """By a worker that was started before the watch."""
+    fetch = _fetch_of(indices, [], is_batched=is_batched, is_finite=False)
+    fetch.lacks_random_states = True
+    end_fetch(fetch, batch)
+    return fetch
+
+
+def has_arrived(batch: Any) -> bool:
+    """Whether its worker has sent a `Fetch` along."""
+    first = next(trees.leaves(batch), None)
+    return first is not None and id(first[1]) in _arrivals
+
+
+def _fetch_of(indices: Any, states: list[Any], *, is_batched: bool, is_finite: bool) -> Fetch:
     if is_batched:
-        return Fetch(list(indices), True, states, only_copies)
+        return Fetch(list(indices), True, states, is_finite)
     if isinstance(indices, list):
-        return Fetch(indices, True, states, only_copies, is_one_call=True)
-    return Fetch([indices], False, states, only_copies)
+        return Fetch(indices, True, states, is_finite, is_one_call=True)
+    return Fetch([indices], False, states, is_finite)
 
 
 def _portable(state: Any) -> Any:
@@ -129,7 +147,10 @@ class Load:
 
     @property
     def is_reloadable(self) -> bool:
-        return self.fetch is not None and not self.fetch.is_one_call and not self._is_stream
+        fetch = self.fetch
+        if fetch is None or fetch.is_one_call or self._is_stream:
+            return False
+        return not (fetch.lacks_random_states and generators_of(self.dataset, self.collate))
 
     @property
     def _is_stream(self) -> bool:

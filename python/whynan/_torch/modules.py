@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from whynan._torch import private, randomness, tensors
 _LARGEST_COPIED_BUFFER = 1 << 16
 _SURVEY_INTERVAL = 256
 _STATISTICS = ("running_mean", "running_var")
+_WRAPPERS = re.compile(rf"(^|\.)({'|'.join(private.WRAPPED_MODULES)})\b")
 
 
 def is_due(count: int, interval: int) -> bool:
@@ -44,8 +46,8 @@ class Layout:
         named = list(module.named_modules())
         self._parts = [weakref.ref(part) for _, part in named]
         self.norms = [
-            (f"{path}.{name}".lstrip("."), private.own_tensors(part)[1], name)
-            for path, part in named
+            (without_wrappers(f"{path}.{name}"), private.own_tensors(part)[1], name)
+            for path, part in unwrapped(module).named_modules()
             if isinstance(part, private.NormWithStatistics)
             for name in _STATISTICS
             if getattr(part, name, None) is not None
@@ -168,6 +170,11 @@ def _is_same_state(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Tensor):
         return torch.equal(one, other)
     return pickle.dumps(one) == pickle.dumps(other)
+
+
+def without_wrappers(path: str) -> str:
+    """The name that the user knows a module or a tensor by."""
+    return _WRAPPERS.sub("", path).lstrip(".")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -32,6 +32,8 @@ FETCHERS = (
     _torch.utils.data._utils.fetch._IterableDatasetFetcher,
 )
 LOADER_ITERATOR = _torch.utils.data.dataloader._BaseDataLoaderIter
+WORKER_LOOP = (_torch.utils.data._utils.worker, "_worker_loop")
+NEXT_INDICES = (LOADER_ITERATOR, "_next_index")
 WORKER_EXCEPTION = _torch._utils.ExceptionWrapper
 PIN_MEMORY = (_torch.utils.data._utils.pin_memory, "pin_memory")
 FUNCTIONAL_CALL = (_torch.nn.utils.stateless, "_functional_call")
@@ -74,6 +76,10 @@ def running_node_number() -> int | None:
 def storage_id(tensor: torch.Tensor) -> int:
     """Unique for as long as the storage, or a `StorageWeakRef` to it, lives."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def count_of_writes(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -174,8 +180,24 @@ def loader_state(iterator: Any) -> tuple[Any, Any, int, int]:
     return iterator._dataset, iterator._collate_fn, iterator._num_workers, iterator._num_yielded
 
 
+def worker_tasks(iterator: Any) -> tuple[int, int] | None:
+    """The numbers of the next task and of the last batch given, if workers keep their order."""
+    if not iterator._num_workers or not getattr(iterator, "_in_order", True):
+        return None
+    return iterator._send_idx, iterator._rcvd_idx - 1
+
+
+def is_batched(iterator: Any) -> bool:
+    return bool(iterator._auto_collation)
+
+
 def default_store() -> Any:
     return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def finished_work() -> Any:
+    """What a collective op returns to wait on."""
+    return _C._distributed_c10d.FakeWork().boxed()
 
 
 def collective_timeout() -> float:

@@ -61,12 +61,14 @@ def made_whole(
 
     To gather the weights is a collective. Without it, zeros stand in for them.
     """
-    fsdp = sys.modules[_PACKAGE]
+    # Only the step's own: a model that is done with may have been collected on some ranks.
+    called = {id(part) for entry in entries if entry.snapshot for part in entry.snapshot.parts}
+    models = [model for model in models if not called.isdisjoint(map(id, model.modules()))]
     parts = [part for model in models for part in model.modules()]
-    wrappers = [part for part in parts if isinstance(part, fsdp.FullyShardedDataParallel)]
     with ExitStack() as stack:
-        if wrappers:
-            _unwrap(stack, wrappers[0], entries)
+        wrapped = [model for model in models if not is_in_place([model])]
+        if wrapped:
+            _unwrap(stack, wrapped, entries)
         wholes: dict[int, nn.Parameter] = {}
         types: dict[nn.Module, torch.dtype] = {}
         for part in parts:
@@ -86,10 +88,12 @@ def made_whole(
 
 
 def full_state(model: nn.Module, optimizers: Sequence[Any]) -> tuple[Any, Any]:
-    """A collective. Only rank 0 gets the state of the model and of its optimizers."""
+    """A collective. Rank 0 gets the state of the model and of its optimizers."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    # The first FSDP fails when it is to offload what is on the host already.
+    is_on_host = device_of(next(model.parameters())).type == "cpu"
+    options = StateDictOptions(full_state_dict=True, cpu_offload=not is_on_host)
     return get_state_dict(model, optimizers, options=options)
 
 
@@ -102,12 +106,17 @@ def _whole(weight: Any, dtype: torch.dtype | None, *, gathers: bool) -> nn.Param
     return nn.Parameter(whole, weight.requires_grad)
 
 
-def _unwrap(stack: ExitStack, root: Any, entries: Sequence[Entry]) -> None:
+def _unwrap(stack: ExitStack, models: Sequence[nn.Module], entries: Sequence[Entry]) -> None:
     """For the first FSDP, which wraps modules and keeps their weights in flat tensors."""
-    stack.enter_context(type(root).summon_full_params(root, writeback=False))
+    wrapper = sys.modules[_PACKAGE].FullyShardedDataParallel
+    for model in models:
+        for weight in model.parameters():  # A shard's gradient does not fit the whole weight.
+            stack.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
+        stack.enter_context(wrapper.summon_full_params(model, writeback=False))
     patches = Patches()
     stack.callback(patches.undo)
-    patches.wrap(type(root), "forward", lambda _: _call_wrapped)
+    patches.wrap(wrapper, "forward", lambda _: _call_wrapped)
     for snapshot in filter(None, (entry.snapshot for entry in entries)):
         for part, attributes in zip(snapshot.parts, snapshot.attributes):
             for name in private.own_tensors(part)[0]:

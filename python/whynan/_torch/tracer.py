@@ -17,6 +17,7 @@ from whynan._boot.facts import describe_error
 from whynan._capsule.keeping import Keeping
 from whynan._core import OpClass, OperandRole, Phase, Provenance
 from whynan._torch import op_evidence, op_table, private, tensors
+from whynan._torch.exchanges import Exchanges
 from whynan._torch.ledger import Ledger
 from whynan._torch.saved_ops import keep_call
 from whynan._torch.sources import Site, is_plumbing, site_from, source_of
@@ -25,6 +26,7 @@ from whynan._torch.trees import map_leaves, tensors_in
 _MENDED = 0.5  # Inside the domain of a log, a root, a divisor and a probability alike.
 _NUMBER_TYPES = ("number", "float", "Tensor")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+_EXCHANGES = "the step computes with tensors from other processes"
 
 
 class CannotRepeatError(Exception):
@@ -51,14 +53,18 @@ class Tracer(private.TorchDispatchMode):
         self._entry_frame: FrameType | None = None
         self._op_of_node: dict[int, int] = {}
         self._backups: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._exchanges = Exchanges()
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._entry_frame = sys._getframe()
         try:
             with self:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
         finally:
             self._entry_frame = None
+        if self._exchanges.have_reached(result):
+            raise CannotRepeatError(_EXCHANGES)
+        return result
 
     def call_to_fail(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Also records a torch function that refuses its input before it runs any op."""
@@ -85,12 +91,30 @@ class Tracer(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if "c10d" in func.namespace:
-            raise CannotRepeatError("the step exchanges tensors with other processes")
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         with private.without_function_modes():
+            if "c10d" in func.namespace:
+                if not self._exchanges.can_leave_out(func):
+                    raise CannotRepeatError(_EXCHANGES)
+                return self._exchanges.leave_out(func, args)
+            if self._exchanges.have_reached([args, kwargs]):
+                return self._run_aside(func, args, kwargs)
             return self._run(func, args, kwargs)
+
+    def _run_aside(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An op on what a collective left out would have given. It is no evidence."""
+        records, self._records = self._records, False
+        try:
+            result = self._run(func, args, kwargs)
+        except Exception as error:
+            raise CannotRepeatError(_EXCHANGES) from error
+        finally:
+            self._records = records
+        if isinstance(result, (int, float)):  # Python code cannot be followed.
+            raise CannotRepeatError(_EXCHANGES)
+        self._exchanges.mark(result)
+        return result
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         schema = private.schema_of(func)

@@ -167,6 +167,11 @@ class Watch:
             training.investigate(self._spoiled_by_update(optimizer, spoiled))
         self._count_update(id(optimizer))
 
+    def after_compiled_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.training.last_optimizer() is not optimizer:
+            self._meet(optimizer)
+        self.after_update(optimizer)
+
     def after_dropped_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._count_update(id(optimizer))
 

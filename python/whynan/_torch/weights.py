@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import weakref
 from collections.abc import Iterable
 from typing import Any, Callable
@@ -12,12 +11,11 @@ import torch
 from torch import nn
 
 from whynan import _core
-from whynan._torch import private, sharding, tensors
-from whynan._torch.modules import Layout, is_due, unwrapped
+from whynan._torch import sharding, tensors
+from whynan._torch.modules import Layout, is_due, unwrapped, without_wrappers
 from whynan._torch.sources import Site, callee_at, users_variables
 
 _SURVEY_INTERVAL = 1024
-_WRAPPERS = re.compile(rf"(^|\.)({'|'.join(private.WRAPPED_MODULES)})\b")
 
 
 class Weights:
@@ -185,7 +183,7 @@ class Weights:
             names.setdefault(id(weight), f"parameter {position}")
             if weight.grad is not None:
                 names.setdefault(id(weight.grad), f"{names[id(weight)]}.grad")
-        return {key: _WRAPPERS.sub("", name).lstrip(".") for key, name in names.items()}
+        return {key: without_wrappers(name) for key, name in names.items()}
 
     def _declared(self) -> Iterable[torch.Tensor]:
         for layout in list(self._layouts.values()):
