@@ -38,7 +38,6 @@ include(cmake/dependencies.cmake)
 # What all of our own code is compiled with. Never add -ffast-math: it assumes that NaN is absent.
 add_library(whynan_internal INTERFACE)
 target_include_directories(whynan_internal INTERFACE src)
-target_compile_definitions(whynan_internal INTERFACE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_compile_options(whynan_internal INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WHYNAN_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
@@ -51,6 +50,8 @@ target_link_libraries(whynan_internal INTERFACE
 # The core is compiled once, for the module, the binary and the tests.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
 list(REMOVE_ITEM core_sources ${PROJECT_SOURCE_DIR}/src/cli/main.cc)
+set_source_files_properties(src/cli/command.cc src/scan/cluster.cc PROPERTIES
+                            COMPILE_DEFINITIONS WHYNAN_VERSION="${PROJECT_VERSION}")
 add_library(whynan STATIC ${core_sources})
 add_library(whynan::whynan ALIAS whynan)
 target_compile_features(whynan PUBLIC cxx_std_20)

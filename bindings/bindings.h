@@ -2,11 +2,30 @@
 
 #include <nanobind/nanobind.h>
 
-// Each function adds one part of `whynan._core`, and lives in the file of the same name.
+#include <string>
+#include <vector>
+
 namespace whynan::bindings {
 
 namespace nb = nanobind;
 
+inline nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+inline std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+inline std::vector<std::string> from_bytes(const std::vector<nb::bytes>& words) {
+  std::vector<std::string> texts;
+  texts.reserve(words.size());
+  for (const nb::bytes& word : words) texts.push_back(from_bytes(word));
+  return texts;
+}
+
+// As `os.fsdecode` gives it.
+inline nb::str to_path(const std::string& text) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+}
+
+// Each function adds one part of `whynan._core`, and lives in the file of the same name.
 void bind_stats(nb::module_& m);
 void bind_report(nb::module_& m);
 void bind_command(nb::module_& m);

@@ -22,8 +22,6 @@ namespace {
 using namespace nb::literals;
 using namespace capsule;
 
-nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
 // Python's callers deal with a file that cannot be read or written as with any other.
 template <typename Action>
 auto with_os_errors(Action action) {

@@ -1,11 +1,15 @@
 #include "cli/check.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "io/files.h"
+#include "scan/cluster.h"
 #include "scan/scan.h"
 #include "scanning.h"
+#include "storage.h"
 
 namespace whynan::bindings {
 namespace {
@@ -51,27 +55,61 @@ void raise_if_interrupted() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+// `run_tasks` must outlive the result.
+scan::Cluster cluster_for(nb::handle run_tasks) {
+  if (run_tasks.is_none()) return {};
+  return [run_tasks](const std::vector<std::string>& tasks, const auto& receive) {
+    const nb::gil_scoped_acquire gil;
+    nb::list all;
+    for (const std::string& task : tasks) all.append(to_bytes(task));
+    run_tasks(all, nb::cpp_function(
+                       [&](std::size_t task, const nb::bytes& answer, const std::string& failure) {
+                         receive(scan::Outcome{task, from_bytes(answer), failure});
+                       }));
+  };
+}
+
 ReportData check_paths(const std::vector<nb::bytes>& words, bool is_deep, int jobs,
-                       const std::vector<LentReader>& lent) {
-  std::vector<std::string> paths;
-  paths.reserve(words.size());
-  for (const nb::bytes& word : words) paths.emplace_back(word.c_str(), word.size());
+                       const std::vector<LentReader>& lent, nb::handle lent_storage) {
+  const std::vector<std::string> paths = from_bytes(words);
+  LentStorage storage(lent_storage);
+  const io::Mount mount(storage, paths);
   const nb::gil_scoped_release no_gil;
   const auto on_progress = [](std::int64_t, std::int64_t) { raise_if_interrupted(); };
   return scan::report_of(*scan::run(paths, {is_deep, jobs, readers_for(lent), on_progress}));
 }
 
-int run_check(const cli::Check& command, const std::vector<LentReader>& lent) {
+int run_check(const cli::Check& command, const std::vector<LentReader>& lent,
+              nb::handle lent_storage, nb::handle run_tasks) {
+  LentStorage storage(lent_storage);
+  const io::Mount mount(storage, command.paths);
+  const scan::Cluster cluster = cluster_for(run_tasks);
   const nb::gil_scoped_release no_gil;
-  return cli::check(command, readers_for(lent), raise_if_interrupted);
+  return cli::check(command, readers_for(lent), raise_if_interrupted, cluster);
+}
+
+nb::bytes run_task(const nb::bytes& packed, const std::vector<nb::bytes>& paths,
+                   const std::vector<LentReader>& lent, nb::handle lent_storage) {
+  LentStorage storage(lent_storage);
+  const io::Mount mount(storage, from_bytes(paths));
+  const std::string task = from_bytes(packed);
+  std::string answer;
+  {
+    const nb::gil_scoped_release no_gil;
+    answer = scan::run_task(task, readers_for(lent));
+  }
+  return to_bytes(answer);
 }
 
 }  // namespace
 
 void bind_check(nb::module_& m) {
-  nb::class_<Scanning>(m, "Scanning").def_prop_ro("path", [](const Scanning& scanning) {
-    return nb::steal<nb::str>(PyUnicode_DecodeFSDefault(scanning.input.path.c_str()));
-  });
+  nb::class_<Scanning>(m, "Scanning")
+      .def_prop_ro("path", [](const Scanning& scanning) { return to_path(scanning.input.path); })
+      .def_prop_ro("url", [](const Scanning& scanning) -> std::optional<nb::str> {
+        const auto remote = io::remote_of(scanning.input.path);
+        return remote ? std::optional(to_path(remote->url)) : std::nullopt;
+      });
   nb::class_<LentReader>(m, "LentReader")
       .def(
           "__init__",
@@ -83,8 +121,10 @@ void bind_check(nb::module_& m) {
                                   std::move(scan)};
           },
           "format"_a, "items"_a, "magic"_a, "scan"_a);
-  m.def("check_paths", check_paths, "paths"_a, "deep"_a, "jobs"_a, "lent"_a);
-  m.def("run_check", run_check, "command"_a, "lent"_a);
+  m.def("check_paths", check_paths, "paths"_a, "deep"_a, "jobs"_a, "lent"_a, "storage"_a);
+  m.def("run_check", run_check, "command"_a, "lent"_a, "storage"_a, "run_tasks"_a.none());
+  m.def("run_task", run_task, "task"_a, "paths"_a, "lent"_a, "storage"_a);
+  m.def("is_there", [](const nb::bytes& path) { return io::is_there(from_bytes(path)); }, "path"_a);
 }
 
 }  // namespace whynan::bindings

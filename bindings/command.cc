@@ -13,13 +13,8 @@ namespace whynan::bindings {
 namespace {
 
 // Arguments cross as bytes, since they need not be UTF-8.
-nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
 cli::Command parse_command(const std::vector<nb::bytes>& words) {
-  std::vector<std::string> arguments;
-  arguments.reserve(words.size());
-  for (const nb::bytes& word : words) arguments.emplace_back(word.c_str(), word.size());
-  return cli::parse(arguments);
+  return cli::parse(from_bytes(words));
 }
 
 std::vector<nb::bytes> arguments_of(const cli::Run& run) {
@@ -29,19 +24,14 @@ std::vector<nb::bytes> arguments_of(const cli::Run& run) {
   return words;
 }
 
-// As `os.fsdecode` gives it.
-nb::str to_path(const std::string& text) {
-  return nb::steal<nb::str>(
-      PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
-}
-
 template <typename Request>
 auto path_in(std::string Request::* member) {
   return [member](const Request& request) { return to_path(request.*member); };
 }
 
-auto paths_in(std::vector<std::string> cli::Precision::* member) {
-  return [member](const cli::Precision& request) {
+template <typename Request>
+auto paths_in(std::vector<std::string> Request::* member) {
+  return [member](const Request& request) {
     std::vector<nb::str> paths;
     paths.reserve((request.*member).size());
     for (const std::string& path : request.*member) paths.push_back(to_path(path));
@@ -97,7 +87,9 @@ void bind_command(nb::module_& m) {
       .def_prop_ro("capsule", path_in(&cli::Replay::capsule))
       .def("deliver", &deliver<cli::Replay>, "job"_a);
 
-  const nb::class_<cli::Check> check(m, "Check");
+  nb::class_<cli::Check>(m, "Check")
+      .def_prop_ro("paths", paths_in(&cli::Check::paths))
+      .def_prop_ro("scheduler", path_in(&cli::Check::scheduler));
 
   m.def("parse_command", &parse_command, "arguments"_a);
   m.def("refusal", &cli::refusal, "problem"_a, "hint"_a);

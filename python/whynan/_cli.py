@@ -9,7 +9,7 @@ import sys
 from whynan import _core
 from whynan._boot.facts import encodable
 from whynan._check.lent import lent_readers
-from whynan._run.launcher import run
+from whynan._check.storage import Storage
 from whynan._run.output import RefusedError, write_text
 
 _STDOUT = 1
@@ -22,6 +22,8 @@ def main() -> int:
         return _print(command)
     try:
         if isinstance(command, _core.Run):
+            from whynan._run.launcher import run
+
             return run(command)
         return _examine(command)
     except RefusedError as refused:
@@ -31,7 +33,7 @@ def main() -> int:
 def _examine(command: _core.Check | _core.Precision | _core.Replay) -> int:
     try:
         if isinstance(command, _core.Check):
-            return _core.run_check(command, lent_readers())
+            return _check(command)
         if isinstance(command, _core.Precision):
             from whynan._precision import examine
 
@@ -41,6 +43,15 @@ def _examine(command: _core.Check | _core.Precision | _core.Replay) -> int:
         return command.deliver(lambda: replay(command.capsule))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _check(command: _core.Check) -> int:
+    if not command.scheduler:
+        return _core.run_check(command, lent_readers(), Storage(), None)
+    from whynan._check.cluster import connected
+
+    with connected(command.scheduler, [os.fsencode(path) for path in command.paths]) as run_tasks:
+        return _core.run_check(command, lent_readers(), Storage(), run_tasks)
 
 
 def _print(reply: _core.Reply) -> int:

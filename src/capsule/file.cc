@@ -96,7 +96,7 @@ Json metadata_of(const Capsule& capsule) {
           {"ops", text_of(ops)}};
 }
 
-SavedTensor read_tensor(const formats::PlainFile& file, const formats::SafetensorsEntry& entry) {
+SavedTensor read_tensor(const io::PlainFile& file, const formats::SafetensorsEntry& entry) {
   const auto* type = std::ranges::find(kTypeNames, entry.dtype);
   if (type == kTypeNames.end()) {
     throw io::ReadError(Kind::kCorrupt,
@@ -143,7 +143,7 @@ void write(const Capsule& capsule, const std::filesystem::path& path) {
 }
 
 Capsule read(const std::filesystem::path& path) {
-  const formats::PlainFile file(path);
+  const io::PlainFile file(path);
   if (!is_capsule(file.bytes(0, std::min<std::uint64_t>(file.size(), 256)))) {
     throw io::ReadError(Kind::kUnchecked, "it is not a capsule");
   }

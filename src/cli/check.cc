@@ -60,14 +60,18 @@ std::string describe_copy(const Check& command, const repair::Copy& copy, const 
 }  // namespace
 
 int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
-          const std::function<void()>& on_tick) {
-  const auto run = [&](const std::vector<std::string>& paths) {
+          const std::function<void()>& on_tick, const scan::Cluster& cluster) {
+  if (!command.scheduler.empty() && !cluster) {
+    return refuse("--scheduler needs the Python package, and this is the standalone binary");
+  }
+  const auto run = [&](const std::vector<std::string>& paths, const scan::Cluster& where) {
     ProgressBar bar;
     return scan::run(paths, {command.is_deep, command.jobs, lent_readers,
                              [&](std::int64_t done, std::int64_t total) {
                                if (on_tick) on_tick();
                                bar.show(done, total);
-                             }});
+                             },
+                             where});
   };
   const auto cannot_write = [&](const std::exception& error) {
     return refuse(fmt::format("cannot write the copy to '{}': {}", command.fix_path, error.what()));
@@ -76,14 +80,14 @@ int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
     if (!command.fix_path.empty()) repair::require_writable(command.fix_path);
     std::unique_ptr<scan::Scan> scanned;
     const int status = deliver(command.delivery, [&] {
-      scanned = run(command.paths);
+      scanned = run(command.paths, cluster);
       return scan::report_of(*scanned);
     });
     if (!command.fix_path.empty() && scanned) {
       const repair::Copy copy =
           repair::write_copy(*scanned, command.paths, command.fix_path, command.imputation);
       print(text_stream(command.delivery),
-            describe_copy(command, copy, scan::report_of(*run(copy.paths))));
+            describe_copy(command, copy, scan::report_of(*run(copy.paths, {}))));
     }
     return status;
   } catch (const io::WriteError& error) {

@@ -11,6 +11,7 @@
 
 #include "cli/explain.h"
 #include "cli/suggestion.h"
+#include "io/remote.h"
 #include "report/text.h"
 
 namespace whynan::cli {
@@ -278,12 +279,19 @@ class Parser {
     jobs_ =
         verb->add_option("--jobs", check_.jobs, "Threads to use; by default, one for each core");
     jobs_->type_name("N");
+    verb->add_option("--scheduler", check_.scheduler, "Spread the files over this Dask cluster")
+        ->type_name("ADDRESS");
     add_delivery_options(*verb, check_.delivery);
   }
 
   Command finish_check() {
     if (jobs_->count() > 0 && (check_.jobs < 1 || check_.jobs > 1024)) {
       return refusal(fmt::format("--jobs expects 1 to 1024, found {}", check_.jobs));
+    }
+    if (const auto url = std::ranges::find_if(check_.paths, io::is_url);
+        url != check_.paths.end() && !check_.fix_path.empty()) {
+      return refusal(
+          fmt::format("--fix makes a copy only of local files, and '{}' is a URL", *url));
     }
     if (imputation_ == "mean") check_.imputation = repair::Imputation::kMean;
     if (imputation_ == "median") check_.imputation = repair::Imputation::kMedian;

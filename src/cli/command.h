@@ -50,6 +50,7 @@ struct Check {
   std::optional<repair::Imputation> imputation{};
   bool is_deep = false;
   int jobs = 0;
+  std::string scheduler{};
 };
 
 // Empty strings are options that were not given.

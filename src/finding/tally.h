@@ -37,6 +37,10 @@ class Tally {
   static void absorb(Group& group, Group other);
 
   std::map<std::tuple<std::string, Role, std::string>, Group> groups_;
+
+ public:
+  // For `scan/packing.h`.
+  auto members() { return std::tie(groups_); }
 };
 
 }  // namespace whynan

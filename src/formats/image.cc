@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <fstream>
 #include <string>
-#include <system_error>
 #include <vector>
 
 #include "formats/image_header.h"
 #include "formats/pixels.h"
+#include "io/plain_file.h"
 #include "io/read_error.h"
 
 namespace whynan::formats {
@@ -134,14 +132,8 @@ Image inspect_image(std::string_view bytes, bool is_deep) {
 }
 
 Image inspect_image_file(const std::filesystem::path& path, bool is_deep) {
-  const auto fail = [](const std::error_code& error) {
-    throw io::ReadError(io::ReadError::Kind::kUnchecked, "it cannot be read: " + error.message());
-  };
-  std::error_code error;
-  const std::uint64_t size = std::filesystem::file_size(path, error);
-  if (error) fail(error);
-  std::ifstream file(path, std::ios::binary);
-  if (!file) fail({errno, std::generic_category()});
+  const io::PlainFile file(path);
+  const std::uint64_t size = file.size();
 
   // Headers are read a few bytes at a time.
   constexpr std::uint64_t kWindowBytes = 4096;
@@ -150,9 +142,7 @@ Image inspect_image_file(const std::filesystem::path& path, bool is_deep) {
   const auto load = [&](std::uint64_t offset, std::uint64_t count) {
     start = offset;
     window.resize(std::min(std::max(count, kWindowBytes), size - offset));
-    file.seekg(static_cast<std::streamoff>(offset));
-    file.read(window.data(), static_cast<std::streamsize>(window.size()));
-    if (!file) fail(std::make_error_code(std::errc::io_error));
+    file.read(offset, window);
   };
   const auto read = [&](std::uint64_t offset, std::size_t count) {
     if (offset < start || offset + count > start + window.size()) load(offset, count);

@@ -28,15 +28,14 @@ std::uint64_t number_at(std::string_view bytes, std::size_t at, std::size_t size
   return value;
 }
 
-void read_at(std::ifstream& file, std::uint64_t offset, std::span<char> buffer) {
-  file.clear();
-  file.seekg(static_cast<std::streamoff>(offset));
-  if (file.read(buffer.data(), std::ssize(buffer))) return;
-  if (file.bad()) throw io::ReadError(Kind::kUnchecked, "the file could not be read");
-  throw io::ReadError(Kind::kCorrupt, "the zip directory points beyond the end of the file");
+void read_at(const io::PlainFile& file, std::uint64_t offset, std::span<char> buffer) {
+  if (!file.holds(offset, buffer.size())) {
+    throw io::ReadError(Kind::kCorrupt, "the zip directory points beyond the end of the file");
+  }
+  file.read(offset, buffer);
 }
 
-std::string bytes_at(std::ifstream& file, std::uint64_t offset, std::size_t size) {
+std::string bytes_at(const io::PlainFile& file, std::uint64_t offset, std::size_t size) {
   std::string bytes(size, '\0');
   read_at(file, offset, bytes);
   return bytes;
@@ -46,7 +45,7 @@ struct Directory {
   std::uint64_t offset, size;
 };
 
-Directory find_directory(std::ifstream& file, std::uint64_t begin, std::uint64_t size) {
+Directory find_directory(const io::PlainFile& file, std::uint64_t begin, std::uint64_t size) {
   const std::size_t reach = std::min<std::uint64_t>(size, kLocator + kEnd + 0xffff);
   const std::string tail = bytes_at(file, begin + size - reach, reach);
   // A comment may follow the end record. Data that only looks like one rarely fits the file.
@@ -81,7 +80,8 @@ void apply_zip64(std::string_view extras, ZipMember& member) {
 
 class MemberSource : public io::Source {
  public:
-  MemberSource(std::ifstream& file, const ZipMember& member, std::uint64_t start, bool checks_sum)
+  MemberSource(const io::PlainFile& file, const ZipMember& member, std::uint64_t start,
+               bool checks_sum)
       : file_(file), member_(member), start_(start), checks_sum_(checks_sum) {
     if (member.is_deflated && inflateInit2(&stream_, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
   }
@@ -125,7 +125,7 @@ class MemberSource : public io::Source {
     }
   }
 
-  std::ifstream& file_;
+  const io::PlainFile& file_;
   ZipMember member_;
   std::uint64_t start_;
   bool checks_sum_;
@@ -147,11 +147,8 @@ std::string_view first_zip_member(std::string_view head) {
 }
 
 ZipArchive::ZipArchive(const std::filesystem::path& path, std::uint64_t begin, std::uint64_t size)
-    : path_(path), file_(path, std::ios::binary) {
-  if (!file_.seekg(0, std::ios::end)) {
-    throw io::ReadError(Kind::kUnchecked, "a zip archive can be read only from a plain file");
-  }
-  const auto left = static_cast<std::uint64_t>(file_.tellg()) - begin;
+    : file_(path) {
+  const std::uint64_t left = file_.size() - begin;
   const Directory directory = find_directory(file_, begin, std::min(size, left));
   for (std::uint64_t at = directory.offset; at < directory.offset + directory.size;) {
     const std::string entry = bytes_at(file_, at, kEntry);
@@ -187,8 +184,7 @@ std::uint64_t ZipArchive::start_of(const ZipMember& member) {
   if (!header.starts_with("PK\3\4")) fail("member's header");
   const std::uint64_t start =
       member.header_offset + kLocalHeader + number_at(header, 26, 2) + number_at(header, 28, 2);
-  const auto size = static_cast<std::uint64_t>(file_.seekg(0, std::ios::end).tellg());
-  if (start > size || member.stored_size > size - start) fail("directory");
+  if (!file_.holds(start, member.stored_size)) fail("directory");
   return start;
 }
 

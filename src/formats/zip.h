@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "io/plain_file.h"
 #include "io/read_error.h"
 #include "io/source.h"
 
@@ -46,13 +46,12 @@ class ZipArchive {
   const std::vector<ZipMember>& members() const { return members_; }
   // The archive must outlive the source. The checksum is compared when the last byte is read.
   io::SourcePtr open(const ZipMember& member, bool checks_sum = true);
-  const std::filesystem::path& path() const { return path_; }
+  const std::filesystem::path& path() const { return file_.path(); }
   // Where the member's bytes begin in the file. All of them are there.
   std::uint64_t start_of(const ZipMember& member);
 
  private:
-  std::filesystem::path path_;
-  std::ifstream file_;
+  io::PlainFile file_;
   std::vector<ZipMember> members_;
 };
 

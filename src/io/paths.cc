@@ -8,6 +8,9 @@
 #include <optional>
 #include <set>
 
+#include "io/files.h"
+#include "io/remote.h"
+
 namespace whynan::io {
 namespace {
 
@@ -24,15 +27,12 @@ std::optional<int> shard_count(std::string_view digits) {
   return count;
 }
 
-bool exists_at(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 std::vector<fs::path> globbed(const std::string& pattern) {
   glob_t matches{};
   std::vector<fs::path> found;
-  if (glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE | GLOB_NOSORT, nullptr, &matches) == 0) {
+  if (const auto remote = remote_of(pattern)) {
+    for (const std::string& url : remote->storage.glob(remote->url)) found.push_back(path_of(url));
+  } else if (glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE | GLOB_NOSORT, nullptr, &matches) == 0) {
     found.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
   }
   globfree(&matches);
@@ -44,7 +44,7 @@ Matches shards_of(const std::string& stem, int count, const std::string& suffix)
   Matches matches;
   for (int index = 0; index < count; ++index) {
     fs::path path = fmt::format("{}-{:05}-of-{:05}{}", stem, index, count, suffix);
-    (exists_at(path) ? matches.found : matches.missing).push_back(std::move(path));
+    (is_there(path) ? matches.found : matches.missing).push_back(std::move(path));
   }
   return matches;
 }
@@ -62,10 +62,31 @@ std::vector<fs::path> missing_siblings(const std::vector<fs::path>& found) {
     if (!count || !seen.insert(stem + name.substr(of)).second) continue;
     const Matches all = shards_of(stem, *count, name.substr(of + 9));
     // Some writers number their shards from 1.
-    const bool is_from_one = exists_at(fmt::format("{}-{:05}{}", stem, *count, name.substr(of)));
+    const bool is_from_one = is_there(fmt::format("{}-{:05}{}", stem, *count, name.substr(of)));
     if (!is_from_one) missing.insert(missing.end(), all.missing.begin(), all.missing.end());
   }
   return missing;
+}
+
+bool is_hidden(const std::string& name) {
+  return name.starts_with('.') || name == "__MACOSX" || name == "__pycache__";
+}
+
+void walk_remote(const fs::path& folder, const OnError& on_error, int depth,
+                 std::vector<fs::path>& files) {
+  constexpr int kDeepest = 64;  // A server's links may lead in circles, unseen.
+  const auto remote = remote_of(folder);
+  if (!remote || depth > kDeepest) return on_error(folder, "the folders are nested too deeply");
+  std::vector<Storage::Entry> entries = remote->storage.list(remote->url);
+  std::ranges::sort(entries, {}, &Storage::Entry::name);
+  for (const Storage::Entry& entry : entries) {
+    if (entry.name.empty() || is_hidden(entry.name)) continue;
+    if (entry.is_folder) {
+      walk_remote(folder / entry.name, on_error, depth + 1, files);
+    } else {
+      files.push_back(folder / entry.name);
+    }
+  }
 }
 
 void walk_into(const fs::path& folder, const OnError& on_error, std::set<fs::path>& visited,
@@ -75,10 +96,7 @@ void walk_into(const fs::path& folder, const OnError& on_error, std::set<fs::pat
   std::vector<fs::directory_entry> entries;
   for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
        next.increment(error)) {
-    const std::string name = next->path().filename();
-    if (!name.starts_with('.') && name != "__MACOSX" && name != "__pycache__") {
-      entries.push_back(*next);
-    }
+    if (!is_hidden(next->path().filename())) entries.push_back(*next);
   }
   if (error) on_error(folder, error.message());
   std::sort(entries.begin(), entries.end());
@@ -96,7 +114,7 @@ void walk_into(const fs::path& folder, const OnError& on_error, std::set<fs::pat
 }  // namespace
 
 Matches expand(const std::string& pattern) {
-  if (exists_at(pattern)) return {{pattern}, {}};
+  if (is_there(pattern)) return {{pattern}, {}};
   if (const std::size_t at = pattern.rfind('@'); at != std::string::npos) {
     const std::size_t end = std::min(pattern.find('.', at), pattern.size());
     if (const auto count = shard_count(std::string_view(pattern).substr(at + 1, end - at - 1))) {
@@ -111,11 +129,16 @@ Matches expand(const std::string& pattern) {
 std::vector<fs::path> walk(const fs::path& folder, const OnError& on_error) {
   std::set<fs::path> visited;
   std::vector<fs::path> files;
-  walk_into(folder, on_error, visited, files);
+  if (remote_of(folder)) {
+    walk_remote(folder, on_error, 0, files);
+  } else {
+    walk_into(folder, on_error, visited, files);
+  }
   return files;
 }
 
 std::string shown(const fs::path& path) {
+  if (auto url = url_of(path)) return std::move(*url);
   const fs::path normal = path.lexically_normal();
   if (normal.is_relative()) return normal;
   std::error_code ignored;

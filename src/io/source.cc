@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "io/read_error.h"
+#include "io/remote.h"
 
 namespace whynan::io {
 namespace {
@@ -43,6 +44,24 @@ class FileSource : public Source {
   int descriptor_;
 };
 
+class RemoteSource : public Source {
+ public:
+  explicit RemoteSource(Remote remote) : file_(std::move(remote)) {}
+
+  std::size_t read(std::span<char> buffer) override {
+    std::size_t filled = 0;
+    while (const std::size_t count = file_.read(offset_, buffer.subspan(filled))) {
+      offset_ += count;
+      filled += count;
+    }
+    return filled;
+  }
+
+ private:
+  RemoteFile file_;
+  std::uint64_t offset_ = 0;
+};
+
 class MemorySource : public Source {
  public:
   explicit MemorySource(std::string_view bytes) : rest_(bytes) {}
@@ -60,6 +79,7 @@ class MemorySource : public Source {
 }  // namespace
 
 SourcePtr open_file(const std::filesystem::path& path) {
+  if (auto remote = remote_of(path)) return std::make_unique<RemoteSource>(std::move(*remote));
   return std::make_unique<FileSource>(path);
 }
 

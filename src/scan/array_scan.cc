@@ -6,6 +6,7 @@
 #include <cctype>
 #include <system_error>
 
+#include "io/files.h"
 #include "rules/array_rules.h"
 
 namespace whynan::scan {
@@ -25,17 +26,14 @@ bool is_per_sample(const std::filesystem::path& path) {
     }
   }
   const std::string pattern = without_digits(path.filename().string());
-  int numbered = 0, alike = 0;
-  std::error_code error;
-  std::filesystem::directory_iterator entry(path.has_parent_path() ? path.parent_path() : ".",
-                                            error);
-  for (int looks = 0; looks < kLooks && !error && entry != end(entry); ++looks) {
-    if (entry->path().extension() == path.extension()) ++alike;
-    if (without_digits(entry->path().filename().string()) == pattern) ++numbered;
-    if (numbered == kFewestNumbered || alike == kFewestAlike) return true;
-    entry.increment(error);
-  }
-  return false;
+  int numbered = 0, alike = 0, looks = 0;
+  const auto has_enough = [&] { return numbered == kFewestNumbered || alike == kFewestAlike; };
+  io::for_each_in(path.parent_path(), [&](const std::filesystem::path& entry) {
+    if (entry.extension() == path.extension()) ++alike;
+    if (without_digits(entry.filename().string()) == pattern) ++numbered;
+    return !has_enough() && ++looks < kLooks;
+  });
+  return has_enough();
 }
 
 }  // namespace

@@ -11,11 +11,7 @@ bool recognises(const Input& input) {
 // Its tensors hold the failure on purpose, so only its report counts.
 void show_report(const Input& input, Results& results) {
   ReportData report = capsule::read(input.path).report;
-  for (Finding& finding : report.findings) {
-    const std::string sort = finding.message;
-    finding.notes.push_back({"from", input.name});
-    results.findings.add(std::move(finding), sort);
-  }
+  results.recalled = std::move(report.findings);
   results.skipped = std::move(report.skipped);
 }
 

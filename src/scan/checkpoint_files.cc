@@ -6,32 +6,26 @@
 #include <set>
 
 #include "formats/checkpoints/safetensors.h"
+#include "formats/checkpoints/stated.h"
 #include "formats/checkpoints/tf_bundle.h"
 #include "formats/checkpoints/torch_distributed.h"
+#include "io/files.h"
 #include "io/paths.h"
 #include "io/read_error.h"
 
 namespace whynan::scan {
-namespace {
 
 namespace fs = std::filesystem;
 
-bool is_file(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
-}
-
-}  // namespace
-
 std::vector<fs::path> rest_of_checkpoint(const fs::path& path) {
   std::set<fs::path> files;
-  if (std::error_code ignored; !fs::exists(path, ignored)) files.insert(path.native() + ".index");
+  if (!io::is_there(path)) files.insert(path.native() + ".index");
   if (const auto index = formats::index_of_data_shard(path)) files.insert(*index);
   if (path.extension() == ".meta") files.insert(fs::path(path).replace_extension(".index"));
   if (path.extension() == ".distcp" || path.filename() == ".metadata") {
     files.insert(path.parent_path() / formats::kFirstDistributedShard);
   }
-  if (path.filename() == "checkpoint" && is_file(path)) {  // TensorFlow's list of its saves.
+  if (path.filename() == "checkpoint" && io::is_file(path)) {  // TensorFlow's list of its saves.
     const std::vector<fs::path> saves = io::expand(path.parent_path() / "*.index").found;
     files.insert(saves.begin(), saves.end());
   }
@@ -43,16 +37,16 @@ std::vector<fs::path> rest_of_checkpoint(const fs::path& path) {
     if (name.ends_with(ending)) files.insert(name.substr(0, name.size() - 5));
   }
   if ((path.native().ends_with(".index.json") || path.native().ends_with(".weights.json")) &&
-      is_file(path)) {
+      io::is_file(path)) {
     try {
-      for (const auto& [tensor, shard] : formats::read_shard_index(formats::PlainFile(path))) {
+      for (const auto& [tensor, shard] : formats::read_shard_index(io::PlainFile(path))) {
         files.insert(formats::path_within(path.parent_path(), shard));
       }
     } catch (const io::ReadError&) {
       return {};  // The reader of the index reports it.
     }
   }
-  std::erase_if(files, std::not_fn(is_file));
+  std::erase_if(files, std::not_fn(io::is_file));
   return {files.begin(), files.end()};
 }
 
@@ -67,17 +61,17 @@ std::vector<fs::path> missing_siblings_of(const fs::path& shard) {
     return shard.parent_path() /
            fmt::format("{}{:05}{}", name.substr(0, of - 5), number, name.substr(of));
   };
-  const int first = is_file(numbered(0)) ? 0 : 1;
+  const int first = io::is_file(numbered(0)) ? 0 : 1;
   std::vector<fs::path> missing;
   for (int number = first; number < first + count && missing.size() < 100; ++number) {
-    if (!is_file(numbered(number))) missing.push_back(numbered(number));
+    if (!io::is_file(numbered(number))) missing.push_back(numbered(number));
   }
   return missing;
 }
 
 std::string half_config_beside(const fs::path& weights) {
   const fs::path path = weights.parent_path() / "config.json";
-  if (!is_file(path)) return "";
+  if (!io::is_file(path)) return "";
   try {
     std::string text = io::read_up_to(*io::open_file(path), 1 << 20);
     std::erase(text, ' ');

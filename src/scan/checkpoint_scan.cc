@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "formats/checkpoints/plain_file.h"
 #include "formats/zip.h"
 #include "io/paths.h"
+#include "io/plain_file.h"
 #include "numeric/dtype.h"
 #include "numeric/element.h"
 #include "rules/checkpoint/roles.h"
@@ -112,7 +112,7 @@ void CheckpointScan::read_waiting() {
   }
   share_with_idle_cores(input_, runs.size(), [&](std::size_t index) {
     Run& run = runs[index];
-    const formats::PlainFile file(run.tensor->bytes.file);
+    const io::PlainFile file(run.tensor->bytes.file);
     alignas(64) std::array<char, kPieceBytes> buffer;
     for (std::uint64_t at = run.begin; at < run.end; at += kPieceBytes) {
       const auto piece = std::span(buffer).first(std::min(kPieceBytes, run.end - at));

@@ -5,12 +5,14 @@
 
 #include "formats/checkpoints/onnx_weights.h"
 #include "formats/checkpoints/safetensors.h"
+#include "formats/checkpoints/stated.h"
 #include "formats/checkpoints/tf_bundle.h"
 #include "formats/checkpoints/tf_graph.h"
 #include "formats/checkpoints/torch_distributed.h"
 #include "formats/npy.h"
 #include "formats/pickle.h"
 #include "formats/pickled_arrays.h"
+#include "io/files.h"
 #include "io/paths.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/tensor_name.h"
@@ -24,7 +26,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using Kind = io::ReadError::Kind;
-using formats::PlainFile;
+using io::PlainFile;
 
 // A checkpoint's pickle is small, so a larger one holds samples.
 constexpr std::uint64_t kListingMemory = 1 << 27;
@@ -34,11 +36,6 @@ bool is_plain(const Input& input) { return input.compression == io::Compression:
 
 bool has_extension(const Input& input, rules::NameList extensions) {
   return rules::is_among(io::lower_case(input.path.extension().native()), extensions);
-}
-
-bool is_file(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
 }
 
 // The sinks count the bytes.
@@ -174,7 +171,7 @@ void scan_safetensors(const Input& input, Results& results) {
   CheckpointScan scan(input, &results);
   scan.run([&] {
     look_around(input, scan);
-    const PlainFile file(input.path);
+    const io::PlainFile file(input.path);
     const formats::SafetensorsHeader header = formats::read_safetensors_header(file);
     Checkpoint listing{.file = input.name};
     for (const auto& entry : header.entries) {
@@ -202,7 +199,7 @@ bool is_shard_index(const Input& input) {
 // Shards of two saves, or of two versions of a model, do not make a whole.
 void compare_shard(const fs::path& path, std::set<std::string> tensors, CheckpointScan& scan) {
   try {
-    for (const auto& entry : formats::read_safetensors_header(PlainFile(path)).entries) {
+    for (const auto& entry : formats::read_safetensors_header(io::PlainFile(path)).entries) {
       tensors.erase(entry.name);
     }
   } catch (const io::ReadError&) {
@@ -218,7 +215,7 @@ void scan_shard_index(const Input& input, Results& results) {
   CheckpointScan scan(input, &results);
   scan.run([&] {
     std::map<std::string, std::set<std::string>> shards;
-    for (const auto& [tensor, shard] : formats::read_shard_index(PlainFile(input.path))) {
+    for (const auto& [tensor, shard] : formats::read_shard_index(io::PlainFile(input.path))) {
       shards[shard].insert(tensor);
     }
     results.items = std::ssize(shards);
@@ -226,7 +223,7 @@ void scan_shard_index(const Input& input, Results& results) {
       const fs::path path = formats::path_within(input.path.parent_path(), shard);
       if (path.empty()) {
         scan.pass_over({shard}, "it is outside the folder of the index");
-      } else if (!is_file(path)) {
+      } else if (!io::is_file(path)) {
         scan.add_damage({FileDamage::Kind::kMissing, io::shown(path)});
       } else if (path.extension() == ".safetensors") {
         compare_shard(path, std::move(tensors), scan);
@@ -252,9 +249,9 @@ void scan_bundle(const Input& input, Results& results) {
     if (is_object_based) return;
     scan.checkpoint().origin = Checkpoint::Origin::kTensorFlow1;
     const fs::path meta = fs::path(input.path).replace_extension(".meta");
-    if (!is_file(meta)) return;
+    if (!io::is_file(meta)) return;
     try {
-      UpdateOps updates = formats::read_update_ops(PlainFile(meta));
+      UpdateOps updates = formats::read_update_ops(io::PlainFile(meta));
       updates.file = io::shown(meta);
       scan.checkpoint().update_ops = updates;
     } catch (const io::ReadError& error) {
@@ -276,7 +273,7 @@ void scan_distributed(const Input& input, Results& results) {
   scan.run([&] {
     const fs::path first = input.path.parent_path() / formats::kFirstDistributedShard;
     scan.checkpoint().origin = Checkpoint::Origin::kPyTorch;
-    if (!is_file(first)) return scan.add_damage({FileDamage::Kind::kMissing, io::shown(first)});
+    if (!io::is_file(first)) return scan.add_damage({FileDamage::Kind::kMissing, io::shown(first)});
     scan.checkpoint().file = (first.has_parent_path() ? io::shown(first.parent_path()) : ".") + "/";
     formats::visit_torch_distributed(input.path.parent_path(), scan);
   });
@@ -296,7 +293,7 @@ bool is_companion(const Input& input) {
 
 void scan_companion(const Input& input, Results& results) {
   const auto index = formats::index_of_data_shard(input.path);
-  if (!index || is_file(*index)) return;
+  if (!index || io::is_file(*index)) return;
   CheckpointScan scan(input, &results);
   scan.run([&] {
     scan.checkpoint().file = io::shown(*index);
@@ -314,8 +311,8 @@ void scan_saved_model(const Input& input, Results& results) {
   scan.run([&] {
     if (input.head.size() < 3) throw io::ReadError(Kind::kTruncated, "it holds no graph");
     const fs::path index = input.path.parent_path() / "variables/variables.index";
-    const bool has_variables = formats::saved_model_has_variables(PlainFile(input.path));
-    if (is_file(index)) return;
+    const bool has_variables = formats::saved_model_has_variables(io::PlainFile(input.path));
+    if (io::is_file(index)) return;
     if (has_variables) return scan.add_damage({FileDamage::Kind::kMissing, io::shown(index)});
     scan.pass_over({}, "its weights are constants of the graph, which are not read");
   });

@@ -9,6 +9,7 @@
 #include <map>
 #include <set>
 
+#include "io/files.h"
 #include "io/paths.h"
 #include "io/read_error.h"
 #include "scan/input.h"
@@ -17,16 +18,6 @@ namespace whynan::scan {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
-bool is_folder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
-}
 
 // Empty if the value may be a path on this machine.
 std::string_view why_not_local(const std::string& value) {
@@ -56,7 +47,7 @@ fs::path labels_for(const fs::path& images) {
 void add_label_of(const fs::path& image, DataPath& path) {
   const fs::path label =
       (labels_for(image.parent_path()) / image.filename()).replace_extension(".txt");
-  if (is_there(label)) path.labels.push_back(label);
+  if (io::is_there(label)) path.labels.push_back(label);
 }
 
 // A list whose images and labels are all elsewhere counts as not found.
@@ -69,7 +60,7 @@ void read_image_list(const fs::path& list, DataPath& path) {
   while (const auto line = lines.next()) {
     if (io::trimmed(line->text).empty()) continue;
     const fs::path image = listed_image(list, line->text);
-    if (is_there(image)) path.images.push_back(image);
+    if (io::is_there(image)) path.images.push_back(image);
     add_label_of(image, path);
   }
   if (path.images.empty() && path.labels.size() == labels_before) path.found.clear();
@@ -81,9 +72,9 @@ void find_labels(DataPath& path) {
   }
   for (const fs::path& found : path.found) {
     path.images.push_back(found);
-    if (!is_folder(found)) {
+    if (!io::is_folder(found)) {
       add_label_of(found, path);
-    } else if (const fs::path labels = labels_for(found); is_folder(labels)) {
+    } else if (const fs::path labels = labels_for(found); io::is_folder(labels)) {
       path.labels.push_back(labels);
     }
   }
@@ -92,16 +83,15 @@ void find_labels(DataPath& path) {
 // A file in the pattern's folder that the pattern may have been meant for.
 std::string neighbour_of(const fs::path& pattern, bool wants_records) {
   std::string best;
-  std::error_code error;
-  for (fs::directory_iterator next(full_path(pattern).parent_path(), error);
-       !error && next != fs::directory_iterator(); next.increment(error)) {
-    const std::string name = next->path().filename();
+  io::for_each_in(full_path(pattern).parent_path(), [&](const fs::path& entry) {
+    const std::string name = entry.filename();
     const bool is_alike = wants_records
                               ? contains_any(name, {".record", "tfrec", "-of-"})
                               : pattern.has_extension() && pattern.extension() != ".json" &&
-                                    next->path().extension() == pattern.extension();
+                                    entry.extension() == pattern.extension();
     if (is_alike && (best.empty() || name < best)) best = name;
-  }
+    return true;
+  });
   return best;
 }
 
@@ -126,7 +116,7 @@ class Resolver {
       }
       // Labels can be checked without their images.
       const bool has_only_labels =
-          is_yolo() && matches.found.empty() && is_folder(labels_for(pattern));
+          is_yolo() && matches.found.empty() && io::is_folder(labels_for(pattern));
       if (matches.found.empty() && !has_only_labels) continue;
       path.pattern = pattern;
       if (has_only_labels) path.labels = {labels_for(pattern)};
@@ -158,7 +148,7 @@ class Resolver {
       const bool wants_records = is_split && setup_.trainer != Trainer::kUnknown;
       if (is_split && !is_yolo()) path.neighbour = neighbour_of(pattern, wants_records);
       // A pattern for shards, in a folder that it names, is meant for this machine.
-      const bool names_folder = wants_records && !is_yolo() && is_folder(folder) &&
+      const bool names_folder = wants_records && !is_yolo() && io::is_folder(folder) &&
                                 written_path(path.setting->value).has_parent_path() &&
                                 contains_any(pattern.filename().native(), {"*", "?", "@"});
       path.is_astray = shares_folder || names_folder || !path.neighbour.empty();
@@ -281,7 +271,7 @@ bool is_image_list(const fs::path& path) {
 fs::path listed_image(const fs::path& list, std::string_view line) {
   const fs::path written = written_path(io::as_utf8(io::trimmed(line)));
   const fs::path beside = (list.parent_path() / written).lexically_normal();
-  return written.native().starts_with("./") || !is_there(written) ? beside : written;
+  return written.native().starts_with("./") || !io::is_there(written) ? beside : written;
 }
 
 }  // namespace whynan::scan

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/config.h"
+#include "io/files.h"
 #include "io/paths.h"
 #include "rules/config_rules.h"
 #include "scan/config_paths.h"
@@ -54,8 +55,7 @@ void read_label_map(Setup& setup) {
   if (path == setup.paths.end()) return;
   Input input{.path = path->found.front(), .name = io::shown(path->found.front())};
   try {
-    std::error_code ignored;
-    if (!fs::is_regular_file(input.path, ignored)) return;
+    if (!io::is_file(input.path)) return;
     probe(input);
     setup.classes = setup_of(read_settings(input)).classes;
   } catch (const io::ReadError&) {
@@ -88,15 +88,14 @@ void add_references(const DataPath& path, Config& config) {
   if (config.expected.trainer == Trainer::kUltralytics) {
     add(Purpose::kYoloLabels, path.labels);
     add(Purpose::kImages, path.images);
-    std::error_code ignored;
-    if (is_image_list(path.pattern) && fs::file_size(path.pattern, ignored) <= kLargestText) {
+    if (is_image_list(path.pattern) && io::is_file(path.pattern) &&
+        io::size_of(path.pattern) <= kLargestText) {
       add(Purpose::kImages, path.found);
     }
     return;
   }
   add(purpose_of(path.role), path.found);
-  std::error_code ignored;
-  if (path.role == DataRole::kImages && fs::is_directory(path.pattern, ignored)) {
+  if (path.role == DataRole::kImages && io::is_folder(path.pattern)) {
     config.expected.image_folders.push_back(path.pattern);
   }
 }

@@ -9,9 +9,12 @@
 #include <cstdio>
 #include <map>
 #include <set>
+#include <tuple>
 #include <unordered_map>
 
+#include "io/files.h"
 #include "io/paths.h"
+#include "io/remote.h"
 #include "rules/file/damaged.h"
 #include "scan/checkpoint_files.h"
 
@@ -29,31 +32,10 @@ class Discovery {
 
   void add_argument(const std::string& argument) {
     if (argument == "-") return add_stream(STDIN_FILENO, "<stdin>");
-    if (argument.find("://") != std::string::npos) {
-      return skip(argument, "only local paths can be read; copy it here first");
+    if (io::is_url(argument) && !io::remote_of(argument)) {
+      return skip(argument, "URLs are read by the Python package: python -m whynan check ...");
     }
-    io::Matches matches = io::expand(argument);
-    for (const fs::path& path :
-         matches.found.empty() ? std::vector<fs::path>{argument} : std::vector(matches.found)) {
-      std::ranges::copy(rest_of_checkpoint(path), std::back_inserter(matches.found));
-    }
-    if (matches.found.empty()) return skip(argument, "there is no such file or folder");
-    for (const fs::path& shard : matches.missing) {
-      scan_.about_paths.findings.add(rules::missing_shard(io::shown(shard)));
-    }
-    for (const fs::path& path : matches.found) {
-      std::error_code ignored;
-      if (fs::is_directory(path, ignored)) image_folders_.insert(path);
-      if (!fs::is_fifo(path, ignored)) {
-        add_path(path, Purpose::kUnknown, nullptr);
-      } else if (const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-                 descriptor >= 0) {
-        add_stream(descriptor, path);
-        ::close(descriptor);
-      } else {
-        skip(path, std::generic_category().message(errno));
-      }
-    }
+    skipping_on_error(argument, [&] { add_matches(argument); });
   }
 
   // The list grows as configs name more files.
@@ -69,12 +51,12 @@ class Discovery {
         file.is_done = true;
         add_error(file.input, error, file.results);
       }
-      file.input.head = file.input.text = {};
-      file.input.head.shrink_to_fit();
-      file.input.text.shrink_to_fit();
+      file.input.forget_head();
       if (!file.config) continue;
       for (const Reference& reference : file.config->references) {
-        for (const fs::path& path : reference.paths) add_path(path, reference.purpose, &file);
+        for (const fs::path& path : reference.paths) {
+          skipping_on_error(io::shown(path), [&] { add_path(path, reference.purpose, &file); });
+        }
       }
     }
   }
@@ -94,7 +76,7 @@ class Discovery {
       const bool is_pair = label_maps.size() == 1 && configs.size() == 1 && configs[0] == &file;
       if (is_pair && file.config) adopt_label_map(*file.config, *label_maps[0], file.results);
     }
-    adopt_namesakes(configs);
+    skipping_on_error("the files that the configs name", [&] { adopt_namesakes(configs); });
     const auto complete = [&](Expectations& expected) {
       if (label_maps.size() == 1 && expected.label_map.empty()) {
         expected.label_map = label_maps.front()->expected.label_map;
@@ -170,10 +152,47 @@ class Discovery {
     scan_.about_paths.skipped.push_back({what, why, true});
   }
 
+  // The server behind a URL may fail at any question.
+  template <class Action>
+  void skipping_on_error(const std::string& what, const Action& action) {
+    try {
+      action();
+    } catch (const io::ReadError& error) {
+      skip(what, error.what());
+    }
+  }
+
+  void add_matches(const std::string& argument) {
+    const fs::path pattern = io::path_of(argument);
+    io::Matches matches = io::expand(pattern);
+    for (const fs::path& path :
+         matches.found.empty() ? std::vector<fs::path>{pattern} : std::vector(matches.found)) {
+      std::ranges::copy(rest_of_checkpoint(path), std::back_inserter(matches.found));
+    }
+    if (matches.found.empty()) return skip(argument, "there is no such file or folder");
+    for (const fs::path& shard : matches.missing) {
+      scan_.about_paths.findings.add(rules::missing_shard(io::shown(shard)));
+    }
+    for (const fs::path& path : matches.found) {
+      std::error_code ignored;
+      if (io::is_folder(path)) image_folders_.insert(path);
+      if (!fs::is_fifo(path, ignored)) {
+        add_path(path, Purpose::kUnknown, nullptr);
+      } else if (const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+                 descriptor >= 0) {
+        add_stream(descriptor, path);
+        ::close(descriptor);
+      } else {
+        skip(path, std::generic_category().message(errno));
+      }
+    }
+  }
+
   void add_path(const fs::path& path, Purpose purpose, const File* governor) {
-    std::error_code error;
-    if (fs::is_regular_file(path, error)) return add_file(path, true, purpose, governor);
-    if (!fs::is_directory(path, error)) {
+    if (io::is_file(path)) return add_file(path, true, purpose, governor);
+    if (!io::is_folder(path)) {
+      std::error_code error;
+      std::ignore = fs::status(path, error);
       return skip(io::shown(path), error ? error.message() : "it is neither a file nor a folder");
     }
     const auto on_error = [&](const fs::path& entry, const std::string& why) {
@@ -184,12 +203,11 @@ class Discovery {
   }
 
   void add_file(const fs::path& path, bool is_named, Purpose purpose, const File* governor) {
+    const auto size = static_cast<std::int64_t>(io::size_of(path));
     const auto [known, is_new] = by_identity_.try_emplace(identity_of(path));
     if (is_new) {
-      std::error_code error;
-      const auto size = static_cast<std::int64_t>(fs::file_size(path, error));
       known->second = &scan_.files.emplace_back(
-          File{.input = {.path = path, .name = io::shown(path), .size = error ? 0 : size}});
+          File{.input = {.path = path, .name = io::shown(path), .size = size}});
     }
     File& file = *known->second;
     file.input.is_named = file.input.is_named || is_named;
@@ -219,7 +237,8 @@ class Discovery {
       return skip(name, std::generic_category().message(errno));
     }
     const std::string path = "/proc/self/fd/" + std::to_string(fileno(spool));
-    scan_.files.push_back({.input = {.path = path, .name = name, .size = size, .is_named = true}});
+    scan_.files.push_back(
+        {.input = {.path = path, .name = name, .size = size, .is_named = true}, .is_stream = true});
   }
 
   Scan& scan_;

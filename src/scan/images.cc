@@ -10,6 +10,7 @@
 #include "formats/class_mask.h"
 #include "formats/image.h"
 #include "formats/pixels.h"
+#include "io/files.h"
 #include "io/paths.h"
 #include "rules/input/pixels.h"
 #include "rules/label/mask_values.h"
@@ -56,8 +57,7 @@ bool is_other_map(const fs::path& path) {
   constexpr std::string_view kRawIds = "_labelIds.png";
   const std::string name = path.string();
   if (!name.ends_with(kRawIds)) return mentions(path.filename(), {"_instanceid", "_color."});
-  std::error_code ignored;
-  return fs::exists(name.substr(0, name.size() - kRawIds.size()) + "_labelTrainIds.png", ignored);
+  return io::is_there(name.substr(0, name.size() - kRawIds.size()) + "_labelTrainIds.png");
 }
 
 bool may_be_mask(const Input& input, const Image& image) {

@@ -38,6 +38,11 @@ io::SourcePtr Input::open_text() const {
   return io::decoded(open(), encoding.value_or(io::Encoding{}));
 }
 
+void Input::forget_head() {
+  std::string().swap(head);
+  std::string().swap(text);
+}
+
 void probe(Input& input) {
   const std::string raw = io::read_up_to(*io::open_file(input.path), kHead);
   input.compression = io::compression_of(raw);

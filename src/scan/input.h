@@ -39,6 +39,8 @@ struct Input {
   io::SourcePtr open() const;
   // Decompressed and decoded.
   io::SourcePtr open_text() const;
+  // Frees `head` and `text`.
+  void forget_head();
 };
 
 // Thrown by a read once the scan has been called off.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/image.h"
+#include "io/files.h"
 #include "io/paths.h"
 #include "rules/defect.h"
 #include "rules/file/damaged.h"
@@ -15,20 +16,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_file(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
-}
-
 std::optional<fs::path> find_image(const Sample& sample, const Expectations& expected) {
-  const auto stated = std::ranges::find_if(sample.image_paths, is_file);
+  const auto stated = std::ranges::find_if(sample.image_paths, io::is_file);
   if (stated != sample.image_paths.end()) return *stated;
   if (sample.name.empty() || sample.layout == Layout::kYolo) return {};
   // Two folders with an image of this name may hold two splits, and the wrong one would mislead.
   std::set<fs::path> found;
   for (const fs::path& folder : expected.image_folders) {
     for (const fs::path& name : {fs::path(sample.name), fs::path(sample.name).filename()}) {
-      if (!is_file(folder / name)) continue;
+      if (!io::is_file(folder / name)) continue;
       found.insert(fs::absolute(folder / name).lexically_normal());
       break;
     }

@@ -28,6 +28,7 @@ namespace whynan::scan {
 // What scanning one file gave.
 struct Results {
   Tally findings;
+  std::vector<Finding> recalled;  // From a stored report, and so neither merged nor judged again.
   std::vector<Skipped> skipped;
   std::int64_t items = 0;  // Records, images, rows or arrays.
 

@@ -1,24 +1,14 @@
 #include "scan/scan.h"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <chrono>
-#include <condition_variable>
-#include <limits>
-#include <mutex>
-#include <thread>
 #include <unordered_set>
 
+#include "scan/cluster.h"
 #include "scan/discover.h"
+#include "scan/pool.h"
 
 namespace whynan::scan {
 namespace {
-
-int core_count() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 // Files that hold one sample each make one dataset with their neighbours.
 std::string dataset_of(const File& file) {
@@ -26,102 +16,15 @@ std::string dataset_of(const File& file) {
   return identity_of(is_one_sample ? file.input.path.parent_path() / "." : file.input.path);
 }
 
-void scan_file(const std::vector<Reader>& readers, File& file) {
-  Input& input = file.input;
-  try {
-    probe(input);
-    const auto reader =
-        std::ranges::find_if(readers, [&](const Reader& each) { return each.recognises(input); });
-    if (reader != readers.end()) {
-      file.reader = &*reader;
-      reader->scan(input, file.results);
-    }
-  } catch (const io::ReadError& error) {
-    add_error(input, error, file.results);
-  } catch (const std::bad_alloc&) {
-    file.results.skipped.push_back({input.name, "there is not enough memory to read it", true});
-  } catch (const std::exception& error) {
-    file.results.skipped.push_back({input.name, error.what(), true});
-  }
-  input.head = input.text = {};
-  input.head.shrink_to_fit();
-  input.text.shrink_to_fit();
-}
-
-class Pool {
- public:
-  Pool(const Scan& scan, const Options& options) : scan_(scan), options_(options) {
-    for (const File& file : scan.files) total_ += file.is_done ? 0 : file.input.size;
-  }
-
-  void scan_all(std::vector<File*> files) {
-    // The largest go first, so that no core is left waiting for one at the end.
-    std::ranges::sort(files, std::greater(), [](const File* file) { return file->input.size; });
-    const auto jobs = static_cast<std::size_t>(options_.jobs > 0 ? options_.jobs : core_count());
-    next_ = 0;
-    running_ = std::min(jobs, files.size());
-    idle_cores_ = static_cast<int>(jobs - running_);
-    // For each thread, the bytes that it has read of its present file.
-    std::deque<std::atomic<std::int64_t>> partial(running_);
-    std::vector<std::jthread> threads;
-    threads.reserve(partial.size());
-    for (auto& bytes : partial) threads.emplace_back([&] { work(files, bytes); });
-    try {
-      while (!wait_a_moment()) {
-        std::int64_t done = done_;
-        for (const auto& bytes : partial) done += bytes;
-        if (options_.on_progress) options_.on_progress(std::min(done, total_), total_);
-      }
-    } catch (...) {
-      next_ = files.size();
-      for (auto& bytes : partial) bytes = std::numeric_limits<std::int64_t>::min();
-      throw;
-    }
-  }
-
- private:
-  void work(const std::vector<File*>& files, std::atomic<std::int64_t>& bytes) {
-    for (std::size_t index = next_++; index < files.size(); index = next_++) {
-      File& file = *files[index];
-      file.input.is_deep = options_.is_deep;
-      file.input.bytes_read = &bytes;
-      file.input.idle_cores = &idle_cores_;
-      scan_file(scan_.readers, file);
-      file.input.bytes_read = nullptr;
-      file.input.idle_cores = nullptr;
-      file.is_done = true;
-      done_ += file.input.size;
-      if (bytes > 0) bytes = 0;
-    }
-    ++idle_cores_;
-    const std::lock_guard lock(mutex_);
-    --running_;
-    finished_.notify_all();
-  }
-
-  bool wait_a_moment() {
-    std::unique_lock lock(mutex_);
-    return finished_.wait_for(lock, std::chrono::milliseconds(100), [&] { return running_ == 0; });
-  }
-
-  const Scan& scan_;
-  const Options& options_;
-  std::int64_t total_ = 0;
-  std::atomic<std::int64_t> done_ = 0;
-  std::atomic<std::size_t> next_ = 0;
-  std::atomic<int> idle_cores_ = 0;
-  std::mutex mutex_;
-  std::condition_variable finished_;
-  std::size_t running_ = 0;
-};
-
-template <class Predicate>
-std::vector<File*> waiting(Scan& scan, Predicate is_wanted) {
-  std::vector<File*> files;
+void scan_waiting(Scan& scan, const Options& options,
+                  const std::function<bool(const Input&)>& is_wanted) {
+  std::vector<File*> here, on_cluster;
   for (File& file : scan.files) {
-    if (!file.is_done && is_wanted(file.input)) files.push_back(&file);
+    if (file.is_done || !is_wanted(file.input)) continue;
+    (options.cluster && !file.is_stream ? on_cluster : here).push_back(&file);
   }
-  return files;
+  scan_on_cluster(scan, std::move(on_cluster), options);
+  scan_on_threads(scan, std::move(here), options);
 }
 
 }  // namespace
@@ -142,28 +45,27 @@ bool Scan::has_images(const File& file) const {
 
 std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& options) {
   auto scan = std::make_unique<Scan>();
-  scan->readers = options.lent_readers;
-  for (const auto family :
-       {capsule_readers, checkpoint_readers, metric_readers, record_readers, image_readers,
-        array_readers, annotation_readers, table_readers, log_readers}) {
-    std::ranges::move(family(), std::back_inserter(scan->readers));
-  }
+  scan->readers = readers_after(options.lent_readers);
   discover(paths, *scan);
 
   // Images come last, as annotations lead to many of them.
-  Pool pool(*scan, options);
-  pool.scan_all(waiting(*scan, [](const Input& it) { return !is_named_like_an_image(it.path); }));
+  scan_waiting(*scan, options, [](const Input& it) { return !is_named_like_an_image(it.path); });
   std::unordered_set<std::string> seen;
   for (const File& file : scan->files) {
     for (const auto& image : file.results.images_found) seen.insert(identity_of(image));
     if (!file.results.images_found.empty()) scan->datasets_with_images.insert(dataset_of(file));
   }
-  pool.scan_all(
-      waiting(*scan, [&](const Input& it) { return !seen.contains(identity_of(it.path)); }));
+  scan_waiting(*scan, options,
+               [&](const Input& it) { return !seen.contains(identity_of(it.path)); });
 
   for (File& file : scan->files) {
-    if (file.config)
-      check_against_data(file.input, *file.config, scan->data_of(file), file.results);
+    try {
+      if (file.config) {
+        check_against_data(file.input, *file.config, scan->data_of(file), file.results);
+      }
+    } catch (const io::ReadError& error) {
+      add_error(file.input, error, file.results);
+    }
   }
   return scan;
 }

@@ -14,12 +14,24 @@
 
 namespace whynan::scan {
 
+// What became of one task on a cluster.
+struct Outcome {
+  std::size_t task = 0;
+  std::string answer{};   // From `run_task`.
+  std::string failure{};  // Why there is no answer.
+};
+
+// Has `run_task` called for each task, somewhere, and passes on every outcome before it returns.
+using Cluster = std::function<void(const std::vector<std::string>& tasks,
+                                   const std::function<void(const Outcome&)>& receive)>;
+
 struct Options {
   bool is_deep = false;
   int jobs = 0;  // 0 for one on each core.
   std::vector<Reader> lent_readers{};
   // Called about ten times a second on the calling thread. It may throw, to call the scan off.
   std::function<void(std::int64_t done, std::int64_t total)> on_progress{};
+  Cluster cluster{};  // Empty to scan on this machine.
 };
 
 struct File {
@@ -27,6 +39,7 @@ struct File {
   const Reader* reader = nullptr;  // Null for a config, and for a file of no known format.
   std::optional<Config> config{};  // What it says, if it is a config.
   const File* governor = nullptr;  // The config that its data is checked against.
+  bool is_stream = false;          // Its copy can be read only by this process.
   bool is_done = false;
   Results results{};
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "diagnose/post_mortem.h"
 #include "rules/defect.h"
@@ -151,6 +152,11 @@ ReportData report_of(const Scan& scan) {
     if (finding.where.empty()) continue;
     Place& main = finding.where.front();
     if (finding.message.ends_with(main.note)) main.note.clear();
+  }
+  // What a watched run saw for itself goes before what is inferred from its remains.
+  for (const File& file : std::views::reverse(scan.files)) {
+    const std::vector<Finding>& recalled = file.results.recalled;
+    report.findings.insert(report.findings.begin(), recalled.begin(), recalled.end());
   }
   return report;
 }

@@ -6,18 +6,20 @@ import os
 
 from whynan import _core
 from whynan._check.lent import lent_readers
+from whynan._check.storage import Storage
 from whynan._report import Report
 
 
 def check(*paths: str | os.PathLike[str], deep: bool = False, jobs: int | None = None) -> Report:
-    """Find the bad record or setting in datasets and configs, given in any mix.
+    """Find the cause in logs, checkpoints, datasets and configs, given in any mix.
 
-    A path may be a file, a folder, a glob or `name@N` for N shards. `deep` decodes every image in
-    full, and `jobs` limits the threads. What cannot be read makes the verdict `"incomplete"`.
+    A path may be a file, a folder, a glob, `name@N` for N shards, or a URL that fsspec reads.
+    `deep` decodes every image in full, and `jobs` limits the threads. What cannot be read makes
+    the verdict `"incomplete"`.
     """
     if not paths:
         raise TypeError("check() expects at least one path")
     if jobs is not None and not 1 <= jobs <= 1024:
         raise ValueError(f"jobs must be from 1 to 1024, found {jobs}")
     encoded = [os.fsencode(path) for path in paths]
-    return Report(_core.check_paths(encoded, deep, jobs or 0, lent_readers()))
+    return Report(_core.check_paths(encoded, deep, jobs or 0, lent_readers(), Storage()))

@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from whynan import _core
 from whynan._check.keras_names import name_variables
+from whynan._check.storage import open_file
 
 _PIECE_BYTES = 1 << 22
 _LARGEST_PIECE_BYTES = 1 << 27
@@ -24,12 +25,18 @@ _MOST_LISTED = 500
 
 def scan(scanning: _core.Scanning) -> None:
     """Check every numeric dataset in the file. No other file is opened."""
-    if _holds_weights(scanning):
-        read = partial(scan_weights, source=scanning.path, layers={}, is_shard=_is_shard(scanning))
+    # HDF5's own driver reads a local file faster than Python's file object.
+    with open_file(scanning) if scanning.url else contextlib.nullcontext(scanning.path) as source:
+        _scan_source(scanning, source)
+
+
+def _scan_source(scanning: _core.Scanning, source: Any) -> None:
+    if _holds_weights(scanning, source):
+        read = partial(scan_weights, source=source, layers={}, is_shard=_is_shard(scanning))
         _core.scan_checkpoint(scanning, read)
         return
     arrays = _core.ArrayScan(scanning)
-    with _opened(scanning.path) as file:
+    with _opened(source) as file:
         for name, dataset in _datasets(file, arrays.pass_over):
             _scan_dataset(arrays, name, dataset)
 
@@ -47,17 +54,17 @@ def scan_weights(
 
 def _is_shard(scanning: _core.Scanning) -> bool:
     index, count = re.subn(r"_[0-9]{5}\.weights\.h5$", ".weights.json", scanning.path)
-    return count > 0 and os.path.exists(index)
+    return count > 0 and _core.is_there(os.fsencode(index))
 
 
-def _holds_weights(scanning: _core.Scanning) -> bool:
+def _holds_weights(scanning: _core.Scanning, source: Any) -> bool:
     try:
-        with _opened(scanning.path) as file:
+        with _opened(source) as file:
             first = itertools.islice(_datasets(file, lambda name, why: None), _MOST_LISTED)
             return _core.holds_weights(scanning, [(name, each.shape or ()) for name, each in first])
     except (ValueError, EOFError):
         # A damaged checkpoint still has its place in a series.
-        with open(scanning.path, "rb") as raw:
+        with open_file(scanning) as raw:
             head = raw.read(1 << 16)
         return any(word in head for word in (b"keras_version", b"model_weights", b"vars\0"))
 

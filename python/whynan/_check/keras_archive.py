@@ -12,20 +12,26 @@ from typing import IO, Any
 
 from whynan import _core
 from whynan._check.hdf5 import scan_weights
+from whynan._check.storage import open_file
 
 _LARGEST_CONFIG = 1 << 25
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 def scan(scanning: _core.Scanning) -> None:
-    _core.scan_checkpoint(scanning, partial(_scan_archive, scanning.path))
+    _core.scan_checkpoint(scanning, partial(_scan_archive, scanning))
 
 
-def _scan_archive(path: str, weights: _core.CheckpointScan) -> None:
-    if not zipfile.is_zipfile(path):
+def _scan_archive(scanning: _core.Scanning, weights: _core.CheckpointScan) -> None:
+    with open_file(scanning) as raw:
+        _scan_members(raw, weights)
+
+
+def _scan_members(raw: IO[bytes], weights: _core.CheckpointScan) -> None:
+    if not zipfile.is_zipfile(raw):
         raise EOFError("the directory at the end of the zip archive is missing")
     try:
-        with zipfile.ZipFile(path) as archive, open(path, "rb") as raw:
+        with zipfile.ZipFile(raw) as archive:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} in it does not match its checksum")
             members = [each for each in archive.infolist() if each.filename.endswith(".weights.h5")]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from whynan import _core
+from whynan._check.storage import open_file
 
 _VALUES_PER_BATCH = 1 << 20
 _READ_BUFFER_BYTES = 1 << 16
@@ -19,7 +20,7 @@ def scan(scanning: _core.Scanning) -> None:
     import pyarrow.parquet as pq
 
     # pyarrow would take a path with a colon for a URI.
-    with open(scanning.path, "rb") as stream:
+    with open_file(scanning) as stream:
         file = pq.ParquetFile(stream, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
         # The field that each column of numbers is in, and its own name.
         leaves = [

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "formats/annotations/box_columns.h"
+#include "io/files.h"
 #include "io/read_error.h"
 #include "io/text.h"
 
@@ -33,8 +34,7 @@ class GroupReader {
     for (const fs::path& base : {here, here.parent_path()}) {
       for (const fs::path& folder :
            {base, base / "images" / split, base / split, base / "images", base / "JPEGImages"}) {
-        std::error_code ignored;
-        if (fs::is_directory(folder, ignored)) folders_.push_back(folder);
+        if (io::is_folder(folder)) folders_.push_back(folder);
       }
     }
   }

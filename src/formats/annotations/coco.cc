@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "formats/annotations/coco_index.h"
+#include "io/files.h"
 #include "io/read_error.h"
 #include "io/text.h"
 
@@ -24,8 +25,7 @@ std::vector<fs::path> image_folders(const fs::path& file) {
     for (const fs::path& folder :
          {base / split, base / stem, base / "images" / split, base / split / "images",
           base / "images", base / "JPEGImages", base / "data", base}) {
-      std::error_code ignored;
-      if (std::ranges::count(folders, folder) == 0 && fs::is_directory(folder, ignored)) {
+      if (std::ranges::count(folders, folder) == 0 && io::is_folder(folder)) {
         folders.push_back(folder);
       }
     }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 
+#include "io/files.h"
 #include "io/read_error.h"
 #include "io/text.h"
 
@@ -251,10 +252,7 @@ std::string moved(const Row& row, const Shape& shape, const Corners& to) {
 bool lies_beside_image(const fs::path& file) {
   std::vector<fs::path> paths;
   add_images_in(folder_of(file), file, paths);
-  return std::ranges::any_of(paths, [](const fs::path& path) {
-    std::error_code ignored;
-    return fs::exists(path, ignored);
-  });
+  return std::ranges::any_of(paths, io::is_there);
 }
 
 }  // namespace

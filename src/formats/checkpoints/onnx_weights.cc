@@ -12,6 +12,8 @@
 #include "formats/array_data.h"
 #include "formats/checkpoints/float8.h"
 #include "formats/checkpoints/proto_fields.h"
+#include "formats/checkpoints/stated.h"
+#include "io/files.h"
 #include "io/paths.h"
 #include "io/read_error.h"
 
@@ -80,7 +82,8 @@ Role role_of_input(std::string_view op, std::size_t slot) {
 // The values of `float_data`, `double_data` or `int32_data`, as `raw_data` would hold them.
 class ListedSource : public io::Source {
  public:
-  ListedSource(ProtoFile& proto, const PlainFile& file, const ProtoField& tensor, std::size_t width)
+  ListedSource(ProtoFile& proto, const io::PlainFile& file, const ProtoField& tensor,
+               std::size_t width)
       : proto_(proto), file_(file), tensor_(tensor), width_(width), next_(tensor.offset) {}
 
   std::size_t read(std::span<char> buffer) override {
@@ -114,7 +117,7 @@ class ListedSource : public io::Source {
   }
 
   ProtoFile& proto_;
-  const PlainFile& file_;
+  const io::PlainFile& file_;
   const ProtoField& tensor_;
   std::size_t width_;
   std::uint64_t next_, at_ = 0, end_ = 0;
@@ -261,7 +264,7 @@ class OnnxReader {
     visit_dense(*source, array_of(tensor, type), visitor_);
   }
 
-  void visit_stored(const Tensor& tensor, const FloatType& type, const PlainFile& file,
+  void visit_stored(const Tensor& tensor, const FloatType& type, const io::PlainFile& file,
                     std::uint64_t offset, std::uint64_t size) {
     const DenseArray array = array_of(tensor, type);
     const bool fits = !type.float8 && std::cmp_equal(bytes_in(array.shape, array.type.size), size);
@@ -271,6 +274,7 @@ class OnnxReader {
 
   // A link may lead out of the folder only to where the model itself is, as in a hub's cache.
   bool stays_with_model(const fs::path& data) const {
+    if (io::url_of(data)) return true;
     std::error_code ignored;
     const fs::path real = fs::canonical(data, ignored);
     const auto is_below = [&](const fs::path& folder) {
@@ -283,8 +287,7 @@ class OnnxReader {
   void read_external(const Tensor& tensor, const FloatType* type) {
     const std::string& location = tensor.external.at("location");
     const fs::path path = path_within(path_.parent_path(), location);
-    std::error_code ignored;
-    const bool exists = !path.empty() && fs::exists(path, ignored);
+    const bool exists = !path.empty() && io::is_there(path);
     if (path.empty() || (exists && !stays_with_model(path))) {
       return visitor_.pass_over(
           {tensor.name}, fmt::format("its data, {}, is outside the model's folder", location));
@@ -292,7 +295,7 @@ class OnnxReader {
     if (damaged_.contains(path)) return;
     FileDamage damage{FileDamage::Kind::kMissing, io::shown(path), "", tensor.name};
     try {
-      if (exists) return read_external_file(tensor, type, PlainFile(path));
+      if (exists) return read_external_file(tensor, type, io::PlainFile(path));
     } catch (const io::ReadError& error) {
       if (error.kind != Kind::kTruncated) throw;
       damage = damage_from(error, damage.file);
@@ -301,7 +304,7 @@ class OnnxReader {
     visitor_.add_damage(std::move(damage));
   }
 
-  void read_external_file(const Tensor& tensor, const FloatType* type, const PlainFile& file) {
+  void read_external_file(const Tensor& tensor, const FloatType* type, const io::PlainFile& file) {
     const auto number = [&](const char* key, std::uint64_t value) {
       if (const auto found = tensor.external.find(key); found != tensor.external.end()) {
         std::from_chars(found->second.data(), found->second.data() + found->second.size(), value);
@@ -315,7 +318,7 @@ class OnnxReader {
   }
 
   const fs::path& path_;
-  PlainFile file_;
+  io::PlainFile file_;
   ProtoFile proto_;
   SavedVisitor& visitor_;
   std::vector<Node> nodes_;

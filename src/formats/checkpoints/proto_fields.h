@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "formats/checkpoints/plain_file.h"
+#include "io/plain_file.h"
 
 // Protocol buffers that are too large to hold, which is what protozero would need. Only the fields
 // that are asked for are read. Throws `io::ReadError`.
@@ -23,7 +23,7 @@ struct ProtoField {
 
 class ProtoFile {
  public:
-  explicit ProtoFile(const PlainFile& file) : file_(file) {}
+  explicit ProtoFile(const io::PlainFile& file) : file_(file) {}
 
   ProtoField root() const { return {.size = file_.size()}; }
   // A name, or the start of a text that is too long for one.
@@ -49,7 +49,7 @@ class ProtoFile {
  private:
   char byte(std::uint64_t at);
 
-  const PlainFile& file_;
+  const io::PlainFile& file_;
   std::string window_;
   std::uint64_t window_at_ = 0;
 };

@@ -10,6 +10,7 @@
 #include "formats/array_data.h"
 #include "formats/checkpoints/float8.h"
 #include "formats/checkpoints/saved_visitor.h"
+#include "formats/checkpoints/stated.h"
 #include "io/read_error.h"
 
 namespace whynan::formats {
@@ -104,7 +105,7 @@ bool is_safetensors(std::string_view head) {
          std::string_view("\"} \n").find(head[9]) != std::string_view::npos;
 }
 
-SafetensorsHeader read_safetensors_header(const PlainFile& file) {
+SafetensorsHeader read_safetensors_header(const io::PlainFile& file) {
   const std::uint64_t size = little_endian(file.bytes(0, 8));
   if (size < 2 || size > kLongestHeader) fail(fmt::format("it claims to have {} bytes", size));
   const annotations::JsonPiece piece{.text = file.bytes(8, size), .span = {8, 8 + size}};
@@ -127,7 +128,7 @@ SafetensorsHeader read_safetensors_header(const PlainFile& file) {
   return header;
 }
 
-void visit_safetensors(const PlainFile& file, const SafetensorsHeader& header,
+void visit_safetensors(const io::PlainFile& file, const SafetensorsHeader& header,
                        ArrayVisitor& visitor) {
   if (file.size() != header.file_size) {
     throw io::ReadError(
@@ -154,7 +155,7 @@ void visit_safetensors(const PlainFile& file, const SafetensorsHeader& header,
   }
 }
 
-std::multimap<std::string, std::string> read_shard_index(const PlainFile& file) {
+std::multimap<std::string, std::string> read_shard_index(const io::PlainFile& file) {
   if (file.size() > kLongestHeader) throw io::ReadError(Kind::kUnchecked, "it is too large");
   const annotations::JsonPiece piece{.text = file.bytes(0, file.size())};
   const JsonValue root = parse(piece);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "evidence/array.h"
-#include "formats/checkpoints/plain_file.h"
+#include "io/plain_file.h"
 
 // A safetensors file is `u64 size | JSON header | data`. All of this throws `io::ReadError`.
 namespace whynan::formats {
@@ -28,11 +28,11 @@ struct SafetensorsHeader {
 
 bool is_safetensors(std::string_view head);
 // It looks at the header alone, so the data may be cut short.
-SafetensorsHeader read_safetensors_header(const PlainFile& file);
-void visit_safetensors(const PlainFile& file, const SafetensorsHeader& header,
+SafetensorsHeader read_safetensors_header(const io::PlainFile& file);
+void visit_safetensors(const io::PlainFile& file, const SafetensorsHeader& header,
                        ArrayVisitor& visitor);
 
 // The `weight_map` of a `*.index.json`: the shard that holds each tensor. Empty if it has none.
-std::multimap<std::string, std::string> read_shard_index(const PlainFile& file);
+std::multimap<std::string, std::string> read_shard_index(const io::PlainFile& file);
 
 }  // namespace whynan::formats

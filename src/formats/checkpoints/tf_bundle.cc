@@ -9,10 +9,12 @@
 #include <set>
 
 #include "formats/array_data.h"
-#include "formats/checkpoints/plain_file.h"
 #include "formats/checkpoints/proto_fields.h"
+#include "formats/checkpoints/stated.h"
 #include "formats/zip.h"
+#include "io/files.h"
 #include "io/paths.h"
+#include "io/plain_file.h"
 #include "io/read_error.h"
 #include "io/text.h"
 
@@ -60,7 +62,7 @@ std::uint64_t take_varint(std::string_view& rest) {
 
 // Calls `visit(key, value)` for the block that `handle`, an offset and a size, leads to.
 template <typename Visit>
-void for_each_in_block(const PlainFile& file, std::string_view handle, Visit visit) {
+void for_each_in_block(const io::PlainFile& file, std::string_view handle, Visit visit) {
   const std::uint64_t offset = take_varint(handle);
   const std::uint64_t size = take_varint(handle);
   if (size < 4 || size > kLargestBlock || !file.holds(offset, size + 5)) fail("a block is lost");
@@ -129,7 +131,7 @@ struct Index {
   std::vector<Entry> entries;
 };
 
-Index read_index(const PlainFile& file) try {
+Index read_index(const io::PlainFile& file) try {
   const std::string footer =
       file.size() < kFooter ? "" : file.bytes(file.size() - kFooter, kFooter);
   if (footer.empty() || little_endian(footer.substr(kFooter - 8)) != kTableMagic) {
@@ -172,7 +174,7 @@ std::optional<ElementType> element_in(std::uint64_t code, bool is_swapped) {
 
 // A key is the shortest path to a variable, such as `optimizer/_variables/3`. The object graph has
 // the name that the variable was made with, which is kept here if it is a path and is unique.
-std::map<std::string, std::string> names_in_graph(const PlainFile& shard, const Entry& entry) {
+std::map<std::string, std::string> names_in_graph(const io::PlainFile& shard, const Entry& entry) {
   ProtoFile proto(shard);
   std::uint64_t at = entry.offset;
   const std::uint64_t size = proto.varint(at);
@@ -200,13 +202,13 @@ std::map<std::string, std::string> names_in_graph(const PlainFile& shard, const 
 class BundleReader {
  public:
   BundleReader(const fs::path& path, SavedVisitor& visitor)
-      : path_(path), index_(read_index(PlainFile(path))), visitor_(visitor) {}
+      : path_(path), index_(read_index(io::PlainFile(path))), visitor_(visitor) {}
 
   bool read() {
     const auto graph = std::ranges::find(index_.entries, kObjectGraph, &Entry::key);
     const bool has_graph = graph != index_.entries.end();
     if (has_graph) {
-      with_shard(graph->shard, [&](const PlainFile& shard) {
+      with_shard(graph->shard, [&](const io::PlainFile& shard) {
         shard.require(graph->offset, graph->size);
         aliases_ = names_in_graph(shard, *graph);
       });
@@ -216,7 +218,7 @@ class BundleReader {
     for (std::span<const Entry> rest = index_.entries; !rest.empty();) {
       const auto end = std::ranges::upper_bound(rest, rest.front().shard, {}, &Entry::shard);
       const std::span<const Entry> entries(rest.begin(), end);
-      with_shard(rest.front().shard, [&](const PlainFile& shard) {
+      with_shard(rest.front().shard, [&](const io::PlainFile& shard) {
         shard.require(entries.back().offset, entries.back().size);
         for (const Entry& entry : entries) read_entry(shard, entry);
       });
@@ -233,7 +235,7 @@ class BundleReader {
         fmt::format(".data-{:05}-of-{:05}", number, index_.shards));
     FileDamage damage{.kind = FileDamage::Kind::kMissing, .file = io::shown(path)};
     try {
-      if (std::error_code ignored; fs::exists(path, ignored)) return read(PlainFile(path));
+      if (io::is_there(path)) return read(io::PlainFile(path));
     } catch (const io::ReadError& error) {
       if (error.kind == Kind::kUnchecked) return visitor_.pass_over({damage.file}, error.what());
       damage = damage_from(error, damage.file);
@@ -242,7 +244,7 @@ class BundleReader {
     visitor_.add_damage(std::move(damage));
   }
 
-  void read_entry(const PlainFile& shard, const Entry& entry) {
+  void read_entry(const io::PlainFile& shard, const Entry& entry) {
     // Strings are summed in another way, and a variant is the state of an input pipeline.
     if (entry.has_slices || entry.dtype == kString || entry.dtype == kVariant) return;
     std::string name = entry.key;

@@ -52,7 +52,7 @@ Names collection(ProtoFile& proto, const std::string& key) {
 
 }  // namespace
 
-UpdateOps read_update_ops(const PlainFile& meta) {
+UpdateOps read_update_ops(const io::PlainFile& meta) {
   ProtoFile proto(meta);
   const Names updates = collection(proto, "update_ops");
   Names pending = collection(proto, "train_op");
@@ -77,7 +77,7 @@ UpdateOps read_update_ops(const PlainFile& meta) {
 
 bool starts_as_saved_model(std::string_view head) { return head.starts_with("\x08\x01\x12"); }
 
-bool saved_model_has_variables(const PlainFile& file) {
+bool saved_model_has_variables(const io::PlainFile& file) {
   ProtoFile proto(file);
   bool has_variables = false;
   for_each_tagged(proto, proto.root(), 2, [&](const ProtoField& meta_graph) {

@@ -4,10 +4,12 @@
 #include <map>
 #include <set>
 
-#include "formats/checkpoints/plain_file.h"
+#include "formats/checkpoints/stated.h"
 #include "formats/pickle.h"
 #include "formats/pickled_arrays.h"
+#include "io/files.h"
 #include "io/paths.h"
+#include "io/plain_file.h"
 #include "io/text.h"
 
 namespace whynan::formats {
@@ -67,7 +69,7 @@ template <typename Read>
 bool read_or_report(const fs::path& file, SavedVisitor& visitor, Read read) {
   FileDamage damage{.kind = FileDamage::Kind::kMissing, .file = io::shown(file)};
   try {
-    if (std::error_code ignored; fs::exists(file, ignored)) {
+    if (io::is_there(file)) {
       read();
       return true;
     }
@@ -82,7 +84,7 @@ bool read_or_report(const fs::path& file, SavedVisitor& visitor, Read read) {
 }  // namespace
 
 void visit_torch_distributed(const fs::path& folder, SavedVisitor& visitor) {
-  if (std::error_code ignored; fs::exists(folder / "__0.metadata", ignored)) {
+  if (io::is_there(folder / "__0.metadata")) {
     return visitor.pass_over({}, "a checkpoint with an index for each rank is not read");
   }
   const fs::path index = folder / ".metadata";
@@ -96,7 +98,7 @@ void visit_torch_distributed(const fs::path& folder, SavedVisitor& visitor) {
       continue;
     }
     const auto read = [&] {
-      const PlainFile file(shard);
+      const io::PlainFile file(shard);
       file.require(part.offset, part.size);
       if (!is_zip(file.bytes(0, 4))) {
         return visitor.pass_over({part.name}, "only shards in the form of torch.save are read");

@@ -2,15 +2,17 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 
+#include "io/remote.h"
 #include "io/source.h"
 
-namespace whynan::formats {
+namespace whynan::io {
 
-// A file that is read at any offset. It is not mapped, as a running job may cut it short.
-// Throws `io::ReadError`.
+// A file, local or behind a URL, that is read at any offset. It is not mapped, as a running job may
+// cut it short. Throws `ReadError`.
 class PlainFile {
  public:
   explicit PlainFile(const std::filesystem::path& path);
@@ -28,18 +30,13 @@ class PlainFile {
   void read(std::uint64_t offset, std::span<char> buffer) const;
   std::string bytes(std::uint64_t offset, std::uint64_t size) const;
   // The file must outlive the source.
-  io::SourcePtr open(std::uint64_t offset, std::uint64_t size) const;
+  SourcePtr open(std::uint64_t offset, std::uint64_t size) const;
 
  private:
   std::filesystem::path path_;
-  int descriptor_;
+  int descriptor_ = -1;
+  std::unique_ptr<RemoteFile> remote_;
   std::uint64_t size_ = 0;
 };
 
-// The first 8 bytes at most, as a little-endian number.
-std::uint64_t little_endian(std::string_view bytes);
-
-// `name`, which a file in `folder` gives, as a path. Empty if its text leads out of the folder.
-std::filesystem::path path_within(const std::filesystem::path& folder, const std::string& name);
-
-}  // namespace whynan::formats
+}  // namespace whynan::io
