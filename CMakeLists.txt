@@ -31,9 +31,13 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
 include(cmake/dependencies.cmake)
+whynan_find(CLI11 libcli11-dev)
+whynan_find(nlohmann_json nlohmann-json3-dev)
+find_path(fast_float_folder fast_float/fast_float.h)
+whynan_require("${fast_float_folder}" fast_float libfast-float-dev)
+find_path(protozero_folder protozero/pbf_reader.hpp)
+whynan_require("${protozero_folder}" protozero libprotozero-dev)
 
 # What all of our own code is compiled with. Never add -ffast-math: it assumes that NaN is absent.
 add_library(whynan_internal INTERFACE)

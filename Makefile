@@ -3,10 +3,12 @@
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 NINJA := ninja -j $(JOBS) -k 0
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 CXX_FILES = $(shell find include src bindings tests -name '*.cc' -o -name '*.h')
 TYPED := $(wildcard python examples bench scripts)
 
-.PHONY: build demo test test-full format clean setup test-cpp test-python lint tidy
+.PHONY: build demo test test-full bench fuzz wheel format clean
+.PHONY: setup test-cpp test-python lint tidy sanitized
 .NOTPARALLEL:
 
 build: build/dev/build.ninja
@@ -18,22 +20,39 @@ demo: build
 
 test: test-cpp lint test-python tidy
 
-test-full: test-cpp lint test-python
+test-full: test-cpp lint test-python sanitized wheel
+	@scripts/install-packages.sh browser
 	@scripts/install-venv.sh dev full
 	$(BIN)/python scripts/tidy.py --all --analyse --jobs $(JOBS)
-	cmake --preset sanitize
-	$(NINJA) -C build/sanitize whynan_tests
 	build/sanitize/whynan_tests --gtest_brief=1
 	tests/packaging/test-find-package.sh
 	tests/packaging/test-wheel.sh
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
+
+# PARTS names some of its parts; see `bench/run.py --help`.
+bench: build build/datumaro
+	@scripts/install-packages.sh bench
+	@scripts/install-venv.sh dev full
+	$(BIN)/python bench/run.py $(PARTS)
+
+fuzz: build sanitized
+	$(BIN)/python tests/fuzz/run.py --jobs $(JOBS)
+
+wheel:
+	@scripts/install-packages.sh build
+	scripts/build-wheel.sh
+
+sanitized: setup
+	@scripts/install-packages.sh sanitize
+	cmake --preset sanitize
+	$(NINJA) -C build/sanitize whynan_tests whynan_fuzzer
 
 test-cpp: build
 	@$(NINJA) -C build/dev whynan_tests
 	build/dev/whynan_tests --gtest_brief=1
 
 test-python: build
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: build
 	@scripts/install-packages.sh lint
@@ -41,6 +60,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy $(TYPED)
+	$(BIN)/python scripts/rules_page.py | diff docs/rules.md -
 
 # The build's own dependency records say which files include a changed header.
 tidy: build
@@ -48,7 +68,8 @@ tidy: build
 	@$(NINJA) -C build/dev whynan_tests
 	$(BIN)/python scripts/tidy.py --jobs $(JOBS)
 
-format: setup
+format: build
+	$(BIN)/python scripts/rules_page.py >docs/rules.md
 	@scripts/install-packages.sh lint
 	@clang-format-19 -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
@@ -60,6 +81,9 @@ clean:
 setup:
 	@scripts/install-packages.sh build
 	@scripts/install-venv.sh dev
+
+build/datumaro: | setup
+	$(BIN)/pip install --quiet --target $@ datumaro
 
 build/dev/build.ninja: CMakePresets.json | setup
 	cmake --preset dev

@@ -1,27 +1,24 @@
-"""Time whynan's statistics and its finite scan beside NumPy and PyTorch, on one thread."""
+"""The finite scan and the full statistics of one tensor beyond the cache, on one core."""
 
 from __future__ import annotations
 
+import ctypes
 import timeit
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from rows import pinned, print_row, ratios
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 import whynan
 from whynan import _core
 
-SIZES = (65_536, 16_777_216)
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-SMALL_TENSORS = 200
-
-
-def microseconds(work: Callable[[], object]) -> float:
-    """The best of several rounds of about 20 ms, which leaves out other load on the machine."""
-    calls = max(1, int(0.02 / timeit.timeit(work, number=1)))
-    return min(timeit.repeat(work, number=calls, repeat=5)) / calls * 1e6
+BYTES = 1 << 28
+ROUNDS = 3
+ABSENT_BYTE = 0xFF
 
 
 def numpy_stats(array: npt.NDArray[np.float32]) -> tuple[object, ...]:
@@ -37,66 +34,39 @@ def torch_stats(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.aminmax(), tensor.mean(), zero.count_nonzero(), smallest
 
 
-def print_row(label: str, *works: Callable[[], object] | None) -> None:
-    cells = ("-" if work is None else f"{microseconds(work):,.1f}" for work in works)
-    print(f"{label:<22}" + "".join(f"{cell:>15}" for cell in cells), flush=True)
+def race(rounds: int, *works: Callable[[], object]) -> list[tuple[float, ...]]:
+    return list(zip(*([timeit.timeit(work, number=1) for work in works] for _ in range(rounds))))
 
 
-def print_heading(title: str, *columns: str) -> None:
-    print(f"\n{title:<22}" + "".join(f"{column:>15}" for column in columns))
+def measure(dtype: torch.dtype) -> None:
+    name = str(dtype).removeprefix("torch.")
+    tensor = torch.randn(1 << 20).to(dtype).repeat(BYTES // dtype.itemsize >> 20)
+    tensor.view(torch.uint8).clamp_(max=ABSENT_BYTE - 1)  # So memchr reads it all.
+    memchr = ctypes.CDLL(None).memchr
+    memchr.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)
+    search = partial(memchr, tensor.data_ptr(), ABSENT_BYTE, BYTES)
+    found = whynan.stats(tensor)
+    if search() or (found.min, found.max) != tuple(map(float, tensor.aminmax())):
+        raise SystemExit(f"the peers disagree on {name}")
 
-
-def time_stats(label: str, tensor: torch.Tensor) -> None:
-    in_numpy = tensor.dtype != torch.bfloat16
+    ours, peer = race(5 * ROUNDS, lambda: _core.peak(to_dlpack(tensor)), search)
+    speed = f"{BYTES / min(ours) / 1e9:.1f} GB/s"
     print_row(
-        label,
-        lambda: whynan.stats(tensor),
-        (lambda: numpy_stats(tensor.numpy())) if in_numpy else None,
-        lambda: torch_stats(tensor),
+        f"is-all-finite, {name}: memchr / whynan", ratios(peer, ours), at_least=0.9, note=speed
     )
 
-
-def time_scan(label: str, tensor: torch.Tensor) -> None:
-    in_numpy = tensor.dtype != torch.bfloat16
-    print_row(
-        label,
-        lambda: _core.peak(to_dlpack(tensor)),
-        (lambda: np.isfinite(tensor.numpy()).all()) if in_numpy else None,
-        lambda: tensor.isfinite().all(),
-        tensor.sum,
-    )
-
-
-def time_overhead() -> None:
-    tensors = [torch.randn(4, 4) for _ in range(SMALL_TENSORS)]
-    capsules = [to_dlpack(tensor) for tensor in tensors]
-    works: dict[str, Callable[[], object]] = {
-        "peaks of capsules": lambda: _core.peaks(capsules),
-        "to_dlpack and peaks": lambda: _core.peaks([to_dlpack(tensor) for tensor in tensors]),
-        "whynan.stats": lambda: [whynan.stats(tensor) for tensor in tensors],
-        "torch isfinite": lambda: [bool(tensor.isfinite().all()) for tensor in tensors],
-    }
-    print_heading("per 4 x 4 tensor", "µs")
-    for label, work in works.items():
-        print(f"{label:<22}{microseconds(work) / SMALL_TENSORS:>15.2f}")
+    peers: dict[str, Callable[[], object]] = {"PyTorch": partial(torch_stats, tensor)}
+    if dtype != torch.bfloat16:  # NumPy has no such type.
+        peers["NumPy"] = partial(numpy_stats, tensor.numpy())
+    ours, *times = race(ROUNDS, partial(whynan.stats, tensor), *peers.values())
+    better, peer = min(zip(peers, times), key=lambda pair: min(pair[1]))
+    speed = f"{BYTES / min(ours) / 1e9:.1f} GB/s"
+    print_row(f"statistics, {name}: {better} / whynan", ratios(peer, ours), at_least=5, note=speed)
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    tensors = {
-        f"{str(dtype).removeprefix('torch.')} x {size:,}": torch.randn(size).to(dtype)
-        for dtype in DTYPES
-        for size in SIZES
-    }
-    print_heading("statistics, µs", "whynan", "NumPy", "torch")
-    for label, tensor in tensors.items():
-        time_stats(label, tensor)
-    print_heading("finite scan, µs", "whynan", "NumPy isfinite", "torch isfinite", "torch sum")
-    for label, tensor in tensors.items():
-        time_scan(label, tensor)
-    time_overhead()
-
-
-if __name__ == "__main__":
-    main()
+    with pinned(1):
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            measure(dtype)

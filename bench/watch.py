@@ -1,73 +1,82 @@
-"""What the watch costs, beside a plain run and `detect_anomaly`.
+"""What the watch costs, beside a plain run and the framework's own check.
 
-    python bench/watch.py [--rounds N] [SCRIPT [ARGS...]]
-
-Each round runs a training script once in each way, in a process of its own and on one core. The
-script must print, as its last line, JSON with `mean_s_per_step` and `final_loss`. Without one, the
-loops of `bench/loops.py` are timed.
+The three runs of a loop are processes on one core that take turns of a few steps, so a change in
+the machine's speed hits them alike. After each turn the plain and the watched loss must be equal.
 """
 
 from __future__ import annotations
 
-import argparse
-import json
-import os
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-WHYNAN = [sys.executable, "-m", "whynan", "run"]
+from rows import pinned, print_row, ratios
+
+TURNS = 40
+WARM_UP_TURNS = 5
 
 
-class Peer(NamedTuple):
+class Loop(NamedTuple):
+    framework: str
     name: str
-    flag: str  # It makes the script turn the peer on.
-    time_key: str
+    target: float
 
 
-def measure(command: list[str], time_key: str) -> tuple[float, float]:
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    result = json.loads(output.splitlines()[-1])
-    return result[time_key], result["final_loss"]
+FRAMEWORKS = {
+    "PyTorch": ("loops.py", "detect_anomaly"),
+    "Keras": ("keras_loops.py", "enable_check_numerics"),
+}
+LOOPS = (
+    Loop("PyTorch", "convnet", 1.02),
+    Loop("PyTorch", "transformer", 1.02),
+    Loop("PyTorch", "mlp", 1.10),
+    Loop("Keras", "convnet", 1.03),
+    Loop("Keras", "mlp", 1.25),
+)
 
 
-def compare(script: list[str], rounds: int, peer: Peer) -> None:
-    ways = {
-        "whynan": [*WHYNAN, *script],
-        peer.name: [sys.executable, *script, peer.flag],
-    }
-    plain_times = []
-    ratios: dict[str, list[float]] = {way: [] for way in ways}
-    for _ in range(rounds):
-        plain_time, plain_loss = measure([sys.executable, *script], peer.time_key)
-        plain_times.append(plain_time)
-        for way, command in ways.items():
-            time, loss = measure(command, peer.time_key)
-            if way == "whynan" and loss != plain_loss:
-                sys.exit(f"{way} changed the final loss from {plain_loss} to {loss}")
-            ratios[way].append(time / plain_time)
-    spreads = [
-        f"{way} {statistics.median(found):.3f}x ({min(found):.3f} to {max(found):.3f})"
-        for way, found in ratios.items()
-    ]
-    step = statistics.median(plain_times) * 1e3
-    print(f"{script[-1]}: plain {step:.2f} ms a step, {', '.join(spreads)}", flush=True)
+def take_turn(run: subprocess.Popen[str]) -> tuple[float, str]:
+    """The seconds of a step, and the last loss."""
+    assert run.stdin is not None
+    assert run.stdout is not None
+    print(file=run.stdin, flush=True)
+    words = run.stdout.readline().split()
+    if len(words) != 2:
+        raise SystemExit(f"{run.args!r} failed")
+    return float(words[0]), words[1]
 
 
-def main(description: str, peer: Peer, loops_file: str, names: tuple[str, ...]) -> None:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("script", nargs=argparse.REMAINDER)
-    options = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    loops = str(Path(__file__).with_name(loops_file))
-    own = [[loops, name] for name in names]
-    for script in [options.script] if options.script else own:
-        compare(script, options.rounds, peer)
+def measure(loop: Loop) -> None:
+    file, peer = FRAMEWORKS[loop.framework]
+    script = [str(Path(__file__).with_name(file)), loop.name]
+    ways = (script, ["-m", "whynan", "run", *script], [*script, "--peer"])
+    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    with pinned(1), ExitStack() as stack:
+        runs = [
+            stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, *way], stdin=pipe, stdout=pipe, stderr=quiet, text=True
+                )
+            )
+            for way in ways
+        ]
+        turns = [[take_turn(run) for run in runs] for _ in range(WARM_UP_TURNS + TURNS)]
+    if any(plain[1] != watched[1] for plain, watched, _ in turns):
+        raise SystemExit(f"the watch changed the loss of {loop}")
+    plain, watched, checked = ([time for time, _ in way] for way in zip(*turns[WARM_UP_TURNS:]))
+    print_row(
+        f"watch: {loop.framework} {loop.name} / plain",
+        ratios(watched, plain),
+        at_most=loop.target,
+        note=f"a step takes {statistics.median(plain) * 1e3:.3g} ms; "
+        f"all turns together {sum(watched) / sum(plain):.3f}x; "
+        f"{peer} {statistics.median(ratios(checked, plain)):.2f}x",
+    )
 
 
-if __name__ == "__main__":
-    peer = Peer("detect_anomaly", "--anomaly", time_key="mean_s_per_step")
-    main(__doc__, peer, "loops.py", ("mlp", "convnet", "transformer"))
+def main() -> None:
+    for loop in LOOPS:
+        measure(loop)

@@ -10,7 +10,10 @@ case "${1:-}" in
       nlohmann-json3-dev zlib1g-dev
       libgmock-dev libgtest-dev librapidcheck-dev) ;;
   lint) packages=(clang-format-19 clang-tidy-22 git) ;;
-  *) echo "usage: $0 build|lint" >&2; exit 2 ;;
+  sanitize) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
+  browser) packages=(chromium fonts-dejavu-core) ;;
+  bench) packages=(time) ;;
+  *) echo "usage: $0 build|lint|sanitize|browser|bench" >&2; exit 2 ;;
 esac
 
 if ! command -v dpkg-query >/dev/null; then

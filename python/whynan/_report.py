@@ -55,3 +55,4 @@ class NumericError(ArithmeticError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
+        self.batch: Any = None  # The tensors of the bad batch, if they are known.

@@ -173,8 +173,8 @@ Capsule read(const std::filesystem::path& path) {
     capsule.report = report::from_json(header.metadata["report"]);
     Json::parse(header.metadata["environment"]).get_to(capsule.environment);
     for (const Json& op : Json::parse(header.metadata["ops"])) capsule.ops.push_back(decode_op(op));
-  } catch (const Json::exception& error) {
-    throw io::ReadError(Kind::kCorrupt, fmt::format("its header is damaged: {}", error.what()));
+  } catch (const Json::exception&) {
+    throw io::ReadError(Kind::kCorrupt, "its `environment` or its `ops` are not as they should be");
   } catch (const std::invalid_argument& error) {
     throw io::ReadError(Kind::kCorrupt, fmt::format("its header is damaged: {}", error.what()));
   }

@@ -1,6 +1,8 @@
 #include "evidence/column.h"
 
 #include <algorithm>
+#include <bit>
+#include <bitset>
 #include <cmath>
 
 #include "numeric/sentinel.h"
@@ -16,10 +18,41 @@ bool is_code(double value) {
   static constexpr double kInTables[] = {-99,     -99.9,    -99.99,   999,     999.9,
                                          -999.99, 9999.9,   -9999.9,  32767,   65535,
                                          9999999, -9999999, 99999999, 9.97e36, 999999999};
-  const double magnitude = std::abs(value);
-  if (magnitude < 99) return false;
   if (std::ranges::find(kInTables, value) != std::end(kInTables)) return true;
-  return magnitude >= 999 && is_sentinel(value);
+  return std::abs(value) >= 999 && is_sentinel(value);
+}
+
+int exponent_of(double value) {
+  return static_cast<int>(std::bit_cast<std::uint64_t>(value) >> 52 & 0x7ff) - 1023;
+}
+
+// Every code lies within 2% below a power of ten or two, or is huge. Few other numbers do, and
+// their leading bits tell.
+bool may_be_code(double value) {
+  constexpr int kLeadingBits = 8;
+  const auto slot_of = [](double magnitude) {
+    return std::bit_cast<std::uint64_t>(std::min(magnitude, 0x1p32)) >> (52 - kLeadingBits);
+  };
+  static const auto kSlots = [&] {
+    std::bitset<(1024 + 32) << kLeadingBits> slots;
+    for (const double above :
+         {1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 0x1p15, 0x1p16, 0x1p31, 0x1p32}) {
+      for (auto slot = slot_of(above * 0.98); slot <= slot_of(above); ++slot) slots[slot] = true;
+    }
+    return slots;
+  }();
+  return kSlots[slot_of(std::abs(value))];
+}
+
+void add_non_zero(double value, std::int64_t times, ColumnSummary& column) {
+  if (may_be_code(value) && is_code(value) &&
+      (column.codes.size() < kMostCodes || column.codes.contains(value))) {
+    column.codes[value] += times;
+    return;
+  }
+  const int last = static_cast<int>(column.by_magnitude.size()) - 1;
+  const int bin = std::clamp((exponent_of(value) - kLowestExponent) / 2, 0, last);
+  column.by_magnitude[static_cast<std::size_t>(bin)].add(value, times);
 }
 
 }  // namespace
@@ -62,17 +95,33 @@ void ColumnSummary::add(const Cell& cell) {
     case Cell::Kind::kNumber:
       break;
   }
-  ++numbers;
   if (cell.is_ambiguous) ++ambiguous;
-  has_fractions = has_fractions || cell.value != std::trunc(cell.value);
-  if (cell.value == 0) {
+  add_finite(cell.value);
+}
+
+void ColumnSummary::add_finite(double value) {
+  ++numbers;
+  has_fractions = has_fractions || value != std::trunc(value);
+  if (value == 0) {
     ++zeros;
-  } else if (is_code(cell.value) && (codes.size() < kMostCodes || codes.contains(cell.value))) {
-    ++codes[cell.value];
   } else {
-    const int last = static_cast<int>(by_magnitude.size()) - 1;
-    const int bin = std::clamp((std::ilogb(cell.value) - kLowestExponent) / 2, 0, last);
-    by_magnitude[static_cast<std::size_t>(bin)].add(cell.value);
+    add_non_zero(value, 1, *this);
+  }
+}
+
+void ColumnSummary::merge(const ColumnSummary& later) {
+  numbers += later.numbers;
+  infinite += later.infinite;
+  nans += later.nans;
+  empty += later.empty;
+  markers += later.markers;
+  texts += later.texts;
+  ambiguous += later.ambiguous;
+  has_fractions = has_fractions || later.has_fractions;
+  zeros += later.zeros;
+  for (const auto& [code, times] : later.codes) add_non_zero(code, times, *this);
+  for (std::size_t bin = 0; bin < by_magnitude.size(); ++bin) {
+    by_magnitude[bin].merge(later.by_magnitude[bin]);
   }
 }
 

@@ -55,6 +55,9 @@ struct ColumnSummary {
   std::array<Extent, 64> by_magnitude{};   // Rising by a factor of 4.
 
   void add(const Cell& cell);
+  void add_finite(double value);
+  // For the cells below those that it has.
+  void merge(const ColumnSummary& later);
 };
 
 }  // namespace whynan

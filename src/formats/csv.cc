@@ -1,6 +1,8 @@
 #include "formats/csv.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <utility>
 
 #include "io/read_error.h"
@@ -10,11 +12,17 @@ namespace whynan::formats {
 namespace {
 
 constexpr std::size_t kChunk = std::size_t{128} << 10;
-constexpr std::size_t kLongestRow = std::size_t{32} << 20;
 constexpr std::size_t kMostCells = std::size_t{1} << 20;
 
 bool is_break(char c) { return c == '\n' || c == '\r'; }
 bool is_blank(char c) { return c == ' ' || c == '\t'; }
+
+// Sets the high bit of the lowest byte that equals `wanted`, and of no byte below it.
+std::uint64_t bytes_equal(std::uint64_t word, char wanted) {
+  constexpr std::uint64_t kOnes = 0x0101010101010101;
+  word ^= kOnes * static_cast<unsigned char>(wanted);
+  return (word - kOnes) & ~word & (kOnes << 7);
+}
 
 std::int64_t count_breaks(std::string_view text) {
   std::int64_t count = 0;
@@ -24,7 +32,7 @@ std::int64_t count_breaks(std::string_view text) {
   return count;
 }
 
-std::string_view without_blanks(std::string_view text) {
+inline std::string_view without_blanks(std::string_view text) {
   while (!text.empty() && is_blank(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_blank(text.back())) text.remove_suffix(1);
   return text;
@@ -53,11 +61,12 @@ std::string quoted_if_needed(const std::string& text, char delimiter) {
 
 }  // namespace
 
-CsvReader::CsvReader(io::SourcePtr text, const CsvDialect& dialect)
+CsvReader::CsvReader(io::SourcePtr text, const CsvDialect& dialect, bool has_start, bool has_end)
     : source_(std::move(text)),
       delimiter_(dialect.delimiter == '\0' ? '\n' : dialect.delimiter),
       width_(dialect.columns.size()),
-      body_offset_(dialect.body_offset) {}
+      body_offset_(has_start ? dialect.body_offset : 0),
+      has_end_(has_end) {}
 
 const CsvRow* CsvReader::next() {
   const CsvRow* row = next_of_any_kind();
@@ -91,7 +100,8 @@ const CsvRow* CsvReader::next_of_any_kind() {
       (cells.size() < width_ && is_comment_or_rule(raw)) || raw.starts_with('\x1a');
   // A table of one column can only write an empty cell as "".
   const bool has_content = std::ranges::any_of(cells, is_filled) || (width_ == 1 && has_quotes_);
-  const bool is_sum = has_content && next_record_ > 1 && says_total(cells.front().text) &&
+  const bool is_sum = has_end_ && has_content && next_record_ > 1 &&
+                      says_total(cells.front().text) &&
                       io::trimmed(std::string_view(buffer_).substr(start_ + *size)).empty();
   row_.is_data = has_content && !is_remark && !is_sum;
   if (row_.is_data) row_.record = next_record_++;
@@ -126,6 +136,14 @@ std::size_t CsvReader::end_of_cell(std::string_view rest, std::size_t at) const 
   const char other = delimiter_ == ' ' ? '\t' : delimiter_;
   const char* const end = rest.data() + rest.size();
   const char* c = rest.data() + at;
+  // Eight bytes at a time, as a loop over bytes would guess the length of most cells wrongly.
+  for (; std::endian::native == std::endian::little && end - c >= 8; c += 8) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, c, sizeof word);
+    const std::uint64_t found = bytes_equal(word, delimiter_) | bytes_equal(word, other) |
+                                bytes_equal(word, '\n') | bytes_equal(word, '\r');
+    if (found != 0) return static_cast<std::size_t>(c - rest.data()) + std::countr_zero(found) / 8;
+  }
   while (c != end && *c != delimiter_ && *c != other && *c != '\n' && *c != '\r') ++c;
   return static_cast<std::size_t>(c - rest.data());
 }
@@ -146,7 +164,10 @@ std::optional<std::size_t> CsvReader::split(std::string_view rest) {
     } else {
       at = end_of_cell(rest, at);
       if (delimiter_ != ' ' || at > begin) {
-        row_.cells.push_back({without_blanks(rest.substr(begin, at - begin)), begin, at});
+        CsvCell& cell = row_.cells.emplace_back();
+        cell.text = without_blanks(rest.substr(begin, at - begin));
+        cell.begin = begin;
+        cell.end = at;
       }
     }
     // A line break may have a second byte.

@@ -42,6 +42,8 @@ struct CsvDialect {
 
   // Reads `nan`, `inf`, decimal commas and grouped thousands too.
   std::optional<CsvNumber> number(std::string_view cell, std::size_t column) const;
+  // The short way to `number`, for nearly every cell of a large table. NaN if it does not apply.
+  double plain_number(std::string_view cell, std::size_t column) const;
   // The shortest text that `number` reads back.
   std::string spell(double value, std::size_t column) const;
 };
@@ -79,14 +81,20 @@ struct CsvRow {
 
 class CsvReader {
  public:
-  // `text` is decoded, and at its start.
-  CsvReader(io::SourcePtr text, const CsvDialect& dialect);
+  static constexpr std::size_t kLongestRow = std::size_t{32} << 20;
+
+  // `text` is decoded. It is the whole file, or whole rows of it.
+  CsvReader(io::SourcePtr text, const CsvDialect& dialect, bool has_start = true,
+            bool has_end = true);
 
   // The next row of data, which lasts until the next call; null at the end. Throws `io::ReadError`
   // for a quote that is never closed.
   const CsvRow* next();
   // The same, with the rows that are no data.
   const CsvRow* next_of_any_kind();
+
+  std::int64_t lines_read() const { return next_line_ - 1; }
+  std::int64_t records_read() const { return next_record_; }
 
  private:
   bool read_more();
@@ -102,6 +110,7 @@ class CsvReader {
   char delimiter_;
   std::size_t width_;
   std::size_t body_offset_;
+  bool has_end_;
   std::string buffer_;
   std::size_t start_ = 0;
   bool is_drained_ = false;

@@ -1,3 +1,4 @@
+#include <fast_float/fast_float.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -108,7 +109,17 @@ std::string without_unit(std::string_view cell, std::string_view unit) {
   return std::string(before).append(io::trimmed(cell.substr(at + unit.size())));
 }
 
+double CsvDialect::plain_number(std::string_view cell, std::size_t column) const {
+  const DecimalMark mark = mark_of(*this, column);
+  if (mark == DecimalMark::kComma || (mark == DecimalMark::kUnknown && delimiter == ';'))
+    return NAN;
+  double value = NAN;
+  const char* end = std::to_address(cell.end());
+  return fast_float::from_chars(std::to_address(cell.begin()), end, value).ptr == end ? value : NAN;
+}
+
 std::optional<CsvNumber> CsvDialect::number(std::string_view cell, std::size_t column) const {
+  const DecimalMark mark = mark_of(*this, column);
   std::string bare;
   if (column < columns.size() && !columns[column].unit.empty()) {
     bare = without_unit(cell, columns[column].unit);
@@ -118,7 +129,6 @@ std::optional<CsvNumber> CsvDialect::number(std::string_view cell, std::size_t c
   const auto certain = [](std::optional<double> value) {
     return value ? std::optional(CsvNumber{*value}) : std::nullopt;
   };
-  const DecimalMark mark = mark_of(*this, column);
   if (mark == DecimalMark::kComma) return certain(read_with_comma(cell));
   const auto by_point = read_with_point(cell);
   if (mark == DecimalMark::kPoint) return certain(by_point);

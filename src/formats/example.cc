@@ -40,10 +40,14 @@ void read_numbers(std::string_view list, Feature& feature) {
     if (reader.tag() != kItem) throw NotAnExample();
     if (wire == pbf_wire_type::length_delimited && is_float) {
       // protozero only asserts this.
-      if (pbf_reader(reader).get_view().size() % sizeof(float) != 0) throw NotAnExample();
+      const std::size_t bytes = pbf_reader(reader).get_view().size();
+      if (bytes % sizeof(float) != 0) throw NotAnExample();
+      if (feature.floats.empty()) feature.floats.reserve(bytes / sizeof(float));
       for (const float value : reader.get_packed_float()) feature.floats.push_back(value);
     } else if (wire == pbf_wire_type::length_delimited) {
-      for (const std::int64_t value : reader.get_packed_int64()) feature.ints.push_back(value);
+      const auto values = reader.get_packed_int64();
+      if (feature.ints.empty()) feature.ints.reserve(values.size());
+      for (const std::int64_t value : values) feature.ints.push_back(value);
     } else if (wire == pbf_wire_type::fixed32 && is_float) {
       feature.floats.push_back(reader.get_float());
     } else if (wire == pbf_wire_type::varint && !is_float) {

@@ -93,6 +93,7 @@ void read_boxes(const Example& example, Trainer trainer, Sample& sample) {
   const auto& texts = list(example, kText, &Feature::bytes);
   const auto& weights = list(example, kWeight, &Feature::floats);
   const auto& crowds = list(example, kIsCrowd, &Feature::ints);
+  sample.boxes.reserve(count);
   // Of a list with another length, nobody can tell which value belongs to which box.
   for (std::size_t i = 0; i < count; ++i) {
     Box box{.corners = Corners{(*sides[0])[i], (*sides[1])[i], (*sides[2])[i], (*sides[3])[i]}};

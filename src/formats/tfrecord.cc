@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 namespace whynan::formats {
 namespace {
@@ -16,7 +17,8 @@ constexpr std::size_t kLengthBytes = 8;
 constexpr std::size_t kCrcBytes = 4;
 constexpr std::size_t kHeaderBytes = kLengthBytes + kCrcBytes;
 constexpr std::uint64_t kLongestRecord = 0x7fffffff;  // No protocol buffer is longer.
-constexpr std::size_t kReadBytes = 1 << 18;
+constexpr std::size_t kFirstReadBytes = 1 << 16;
+constexpr std::size_t kReadBytes = 1 << 20;
 
 std::uint64_t load(std::string_view bytes) {
   std::uint64_t value = 0;
@@ -52,6 +54,14 @@ bool starts_with_record(std::string_view head) {
          masked_crc(head.substr(0, kLengthBytes)) == load(head.substr(kLengthBytes, kCrcBytes));
 }
 
+void verify(Record& record) {
+  if (record.damage) return;
+  const std::string_view stated(std::to_address(record.data.end()), kCrcBytes);
+  if (masked_crc(record.data) != load(stated)) {
+    set_damage(record, Kind::kCorrupt, "has data that fails its checksum");
+  }
+}
+
 void write_record(std::string_view data, io::Sink& sink) {
   const std::string length = stored(data.size(), kLengthBytes);
   sink.write(length + stored(masked_crc(length), kCrcBytes));
@@ -65,8 +75,9 @@ std::string_view RecordReader::peek(std::size_t count) {
     end_ -= start_;
     start_ = 0;
     // The buffer grows with what was really read, never with what a length claims.
-    buffer_.resize(std::max(buffer_.size(), end_ + kReadBytes));
-    const std::size_t added = source_->read({buffer_.data() + end_, kReadBytes});
+    const std::size_t wanted = std::min(kReadBytes, kFirstReadBytes + end_ + offset_);
+    buffer_.resize(std::max(buffer_.size(), end_ + wanted));
+    const std::size_t added = source_->read({buffer_.data() + end_, wanted});
     if (added == 0) break;
     end_ += added;
   }
@@ -109,14 +120,37 @@ bool RecordReader::read(Record& record) {
     return true;
   }
   record.data = whole.substr(kHeaderBytes, length);
-  if (masked_crc(record.data) != load(whole.substr(size - kCrcBytes, kCrcBytes))) {
-    set_damage(record, Kind::kCorrupt, "has data that fails its checksum");
-  }
   skip(size);
   return true;
 }
 
 std::optional<Record> RecordReader::next() {
+  std::optional<Record> record = next_unverified();
+  if (record) verify(*record);
+  return record;
+}
+
+bool RecordReader::holds_next_record() const {
+  const std::string_view rest(buffer_.data() + start_, end_ - start_);
+  return !is_lost_ && rest.size() >= kHeaderBytes + kCrcBytes &&
+         load(rest.substr(0, kLengthBytes)) <= rest.size() - kHeaderBytes - kCrcBytes;
+}
+
+bool RecordReader::next_batch(RecordBatch& batch) {
+  batch.records.clear();
+  // Only the first record may read more, which moves the bytes.
+  while (std::optional<Record> record = next_unverified()) {
+    batch.records.push_back(std::move(*record));
+    if (!holds_next_record()) break;
+  }
+  buffer_.swap(batch.bytes);
+  end_ -= start_;
+  buffer_.resize(std::max(buffer_.size(), end_));
+  batch.bytes.copy(buffer_.data(), end_, std::exchange(start_, 0));
+  return !batch.records.empty();
+}
+
+std::optional<Record> RecordReader::next_unverified() {
   if (is_finished_) return {};
   Record record{.index = index_++, .offset = offset_};
   try {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "io/read_error.h"
 #include "io/sink.h"
@@ -19,6 +20,15 @@ struct Record {
   std::optional<io::ReadError> damage{};
 };
 
+// Records that hold their own bytes, and whose data is not yet compared with its checksum.
+struct RecordBatch {
+  std::string bytes{};
+  std::vector<Record> records{};
+};
+
+// For a record of a batch.
+void verify(Record& record);
+
 bool starts_with_record(std::string_view head);
 void write_record(std::string_view data, io::Sink& sink);
 
@@ -28,12 +38,16 @@ class RecordReader {
  public:
   explicit RecordReader(io::SourcePtr source) : source_(std::move(source)) {}
   std::optional<Record> next();
+  // A megabyte or so. False at the end.
+  bool next_batch(RecordBatch& batch);
 
  private:
   // The unread bytes: at least `count`, unless the file ends first.
   std::string_view peek(std::size_t count);
   void skip(std::size_t count);
   bool read(Record& record);
+  std::optional<Record> next_unverified();
+  bool holds_next_record() const;
 
   io::SourcePtr source_;
   std::string buffer_;

@@ -39,7 +39,10 @@ std::string describe(const Change& change) {
   }
   if (!place.field.empty()) text += ", field " + place.field;
   text += ": " + change.text;
-  std::ranges::replace(text, '\n', ' ');
+  // A name must neither steer a terminal, nor start a formula in a spreadsheet.
+  const auto is_control = [](unsigned char c) { return c < ' ' || c == 0x7f; };
+  std::ranges::replace_if(text, is_control, ' ');
+  if (text.find_first_of("=+-@") == text.find_first_not_of(' ')) text.insert(0, "./");
   return text + "\n";
 }
 

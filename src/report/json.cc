@@ -345,8 +345,10 @@ void decode(const Node& node, Table& table) {
 Json parse(std::string_view text) {
   try {
     return Json::parse(text);
-  } catch (const Json::exception& error) {
-    throw std::invalid_argument(valid_utf8(fmt::format("report: not JSON: {}", error.what())));
+  } catch (const Json::parse_error& error) {
+    throw std::invalid_argument(fmt::format("report: not JSON, from byte {}", error.byte));
+  } catch (const Json::out_of_range&) {
+    throw std::invalid_argument("report: not JSON: a number is too large");
   }
 }
 

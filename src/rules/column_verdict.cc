@@ -229,6 +229,10 @@ std::optional<CellFault> ColumnVerdict::fault_of(const Cell& cell) const {
   return {};
 }
 
+bool ColumnVerdict::suspects_plain_numbers() const {
+  return classes != nullptr || !sentinels.empty() || std::isfinite(absurd_from);
+}
+
 bool ColumnVerdict::tolerates(CellFault fault) const {
   return fault == CellFault::kAmbiguous || is_identifier ||
          (fault == CellFault::kSentinel && are_sentinels_meant);

@@ -30,6 +30,8 @@ struct ColumnVerdict {
   const Expectations* classes = nullptr;  // Set if its values must be class ids.
 
   std::optional<CellFault> fault_of(const Cell& cell) const;
+  // Whether `fault_of` may find one in a finite number that can be read in only one way.
+  bool suspects_plain_numbers() const;
   // Whether training gets by with the fault.
   bool tolerates(CellFault fault) const;
   // Whether the rows are sound, and it is the column as a whole that must change.

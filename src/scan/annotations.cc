@@ -1,5 +1,8 @@
+#include <utility>
+
 #include "formats/annotations/box_list.h"
 #include "formats/annotations/coco.h"
+#include "formats/annotations/coco_index.h"
 #include "formats/annotations/voc.h"
 #include "formats/annotations/yolo.h"
 #include "scan/reader.h"
@@ -13,7 +16,9 @@ using annotations::Mending;
 using annotations::Visit;
 
 File file_of(const Input& input) {
-  return {.path = input.path, .open = [&input] { return input.open_text(); }};
+  return {.path = input.path,
+          .open = [&input] { return input.open_text(); },
+          .idle_cores = input.idle_cores};
 }
 
 bool is_text(const Input& input) { return input.encoding || input.head.empty(); }
@@ -45,12 +50,39 @@ Reader reader_of(std::string format, bool (*recognises)(const Input&),
                     io::Sink& sink) { repair(file_of(input), mending(input, repairing), sink); }};
 }
 
-bool is_coco(const Input& input) { return annotations::is_coco(input.text, file_of(input)); }
+bool is_coco(const Input& input) {
+  return is_text(input) && annotations::is_coco(input.text, file_of(input));
+}
 bool is_voc(const Input& input) { return annotations::is_voc(input.text, file_of(input)); }
 bool is_box_list(const Input& input) { return annotations::is_box_list(input.text); }
 
 bool is_yolo(const Input& input) {
   return annotations::is_yolo(input.text, file_of(input), input.purpose == Purpose::kYoloLabels);
+}
+
+void scan_coco(const Input& input, Results& results) {
+  constexpr std::size_t kImagesInPart = 2048;
+  struct Part {
+    std::size_t first = 0;
+    Results results;
+  };
+  const File file = file_of(input);
+  const annotations::CocoIndex index = annotations::index_coco(file);
+  std::size_t next = 0;
+  const auto take = [&](Part& part) {
+    part.first = std::exchange(next, next + kImagesInPart);
+    return part.first <= index.images.size();
+  };
+  const auto check = [&](Part& part) {
+    const auto visit = [&](Sample& sample, auto) { check_sample(input, sample, part.results); };
+    annotations::visit_coco(index, file, visit, part.first, part.first + kImagesInPart);
+  };
+  io::relay<Part>(input.idle_cores, take, check, [&](Part& part) { results.absorb(part.results); });
+  results.items += std::ssize(index.images);
+}
+
+void repair_coco(const Input& input, const Repairing& repairing, io::Sink& sink) {
+  annotations::repair_coco(file_of(input), mending(input, repairing), sink);
 }
 
 void scan_box_list(const Input& input, Results& results) {
@@ -64,7 +96,11 @@ void repair_box_list(const Input& input, const Repairing& repairing, io::Sink& s
 }  // namespace
 
 std::vector<Reader> annotation_readers() {
-  return {reader_of("COCO", is_coco, annotations::read_coco, annotations::repair_coco),
+  return {{.format = "COCO",
+           .items = "images",
+           .recognises = is_coco,
+           .scan = scan_coco,
+           .repair = repair_coco},
           reader_of("Pascal VOC", is_voc, annotations::read_voc, annotations::repair_voc),
           reader_of("YOLO labels", is_yolo, annotations::read_yolo, annotations::repair_yolo),
           {.format = "box list",

@@ -11,7 +11,6 @@
 #include "numeric/element.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/tensor_name.h"
-#include "scan/idle_cores.h"
 #include "scan/tensor_summary.h"
 
 namespace whynan::scan {
@@ -110,7 +109,7 @@ void CheckpointScan::read_waiting() {
           {&tensor, at, std::min(at + kRunBytes, size), formats::Checksum(tensor.bytes.sum_kind)});
     }
   }
-  share_with_idle_cores(input_, runs.size(), [&](std::size_t index) {
+  io::share(input_.idle_cores, runs.size(), [&](std::size_t index) {
     Run& run = runs[index];
     const io::PlainFile file(run.tensor->bytes.file);
     alignas(64) std::array<char, kPieceBytes> buffer;

@@ -21,6 +21,12 @@ ColumnScan::ColumnScan(const Input& input, const std::vector<std::string>& names
   for (const std::string& name : names) summaries_.push_back({.name = name});
 }
 
+void ColumnScan::add_summaries(const std::vector<ColumnSummary>& later) {
+  for (std::size_t column = 0; column < later.size(); ++column) {
+    summaries_.at(column).merge(later[column]);
+  }
+}
+
 void ColumnScan::add_numbers(std::size_t column, std::span<const double> values,
                              std::int64_t first_record, std::span<const std::int64_t> rows) {
   for (std::size_t i = 0; i < values.size(); ++i) {

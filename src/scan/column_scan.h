@@ -34,6 +34,8 @@ class ColumnScan {
       keep(column, *faulty, std::move(place), text);
     }
   }
+  // In place of `add` in the first pass, for rows that were summarised elsewhere.
+  void add_summaries(const std::vector<ColumnSummary>& later);
   // A missing value is NaN. Value i is in record `first_record + i`, or with `rows`, as for a
   // column of lists, in `first_record + rows[i]`.
   void add_numbers(std::size_t column, std::span<const double> values, std::int64_t first_record,

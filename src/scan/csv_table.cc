@@ -1,8 +1,10 @@
 #include "scan/csv_table.h"
 
 #include <algorithm>
+#include <cmath>
 #include <initializer_list>
 
+#include "formats/csv_blocks.h"
 #include "io/text.h"
 
 namespace whynan::scan {
@@ -63,6 +65,12 @@ CsvDialect dialect_of(const Input& input) {
     if (text.size() < size) break;
   }
   return dialect.value_or(CsvDialect{});
+}
+
+Place shifted(Place place, std::int64_t lines, std::int64_t records) {
+  place.line = place.line.value_or(0) + lines;
+  place.record = place.record.value_or(0) + records;
+  return place;
 }
 
 }  // namespace
@@ -127,32 +135,94 @@ Place CsvTable::place_of(const CsvRow& row, std::optional<std::size_t> column) c
   return place;
 }
 
-void CsvTable::add(const CsvRow& row, std::size_t column, ColumnScan& columns) const {
-  columns.add(column, cell(row, column), [&] {
-    return std::pair(place_of(row, column),
-                     column < row.cells.size() ? row.cells[column].text : "");
-  });
+// Its lines and records count from the start of its block.
+struct CsvTable::Part {
+  formats::CsvBlock block;
+  std::vector<ColumnSummary> summaries;
+  std::vector<std::pair<MisfitRow, Place>> misfits;
+  std::optional<io::ReadError> error;
+  std::int64_t lines = 0;
+  std::int64_t records = 0;
+};
+
+void CsvTable::summarise_part(Part& part) const {
+  part.summaries.assign(names_.size(), {});
+  part.misfits.clear();
+  formats::CsvReader reader = part.block.rows(dialect_);
+  try {
+    while (const CsvRow* row = reader.next()) {
+      if (const auto misfit = misfit_of(*row)) {
+        part.misfits.emplace_back(*misfit, place_of(*row));
+        if (!misfit->is_tolerated()) continue;
+      }
+      for (std::size_t column = 0; column < names_.size(); ++column) {
+        const double value = column < row->cells.size()
+                                 ? dialect_.plain_number(row->cells[column].text, column)
+                                 : NAN;
+        if (std::isfinite(value)) {
+          part.summaries[column].add_finite(value);
+        } else {
+          part.summaries[column].add(cell(*row, column));
+        }
+      }
+    }
+  } catch (const io::ReadError& error) {
+    part.error = error;
+  }
+  part.lines = reader.lines_read();
+  part.records = reader.records_read();
 }
 
-void CsvTable::summarise(ColumnScan& columns, Results& results) const {
-  formats::CsvReader reader = rows();
-  while (const CsvRow* row = reader.next()) {
-    ++results.items;
-    if (const auto misfit = misfit_of(*row)) {
-      results.findings.add(rules::describe_row(*misfit, place_of(*row)),
-                           std::to_string(static_cast<int>(misfit->kind)));
-      if (!misfit->is_tolerated()) continue;
+void CsvTable::summarise(ColumnScan& columns, Results& results) {
+  formats::CsvBlocks blocks(input_.open_text(), dialect_);
+  std::int64_t lines = 0, records = 0;
+  const auto hand_in = [&](Part& part) {
+    Landmark& start = landmarks_.emplace_back(Landmark{lines, records});
+    for (const ColumnSummary& summary : part.summaries) {
+      start.has_only_plain_numbers.push_back(summary.numbers - summary.ambiguous == part.records);
     }
-    for (std::size_t column = 0; column < names_.size(); ++column) add(*row, column, columns);
-  }
+    for (auto& [misfit, place] : part.misfits) {
+      results.findings.add(rules::describe_row(misfit, shifted(std::move(place), lines, records)),
+                           std::to_string(static_cast<int>(misfit.kind)));
+    }
+    columns.add_summaries(part.summaries);
+    results.items += part.records;
+    if (part.error) {
+      throw io::ReadError(part.error->kind, part.error->what(),
+                          lines + part.error->line.value_or(1));
+    }
+    lines += part.lines;
+    records += part.records;
+  };
+  // Each thread holds a summary of every column.
+  constexpr std::size_t kWidestShared = 10'000;
+  io::relay<Part>(
+      names_.size() <= kWidestShared ? input_.idle_cores : nullptr,
+      [&](Part& part) { return blocks.next(part.block); },
+      [&](Part& part) { summarise_part(part); }, hand_in);
 }
 
 void CsvTable::locate(const std::vector<std::size_t>& suspects, ColumnScan& columns) const {
   if (suspects.empty()) return;
-  formats::CsvReader reader = rows();
-  while (const CsvRow* row = reader.next()) {
-    if (const auto misfit = misfit_of(*row); misfit && !misfit->is_tolerated()) continue;
-    for (const std::size_t column : suspects) add(*row, column, columns);
+  formats::CsvBlocks blocks(input_.open_text(), dialect_);
+  formats::CsvBlock block;
+  for (const Landmark& start : landmarks_) {
+    if (!blocks.next(block)) return;
+    const auto is_clean = [&](std::size_t column) {
+      return start.has_only_plain_numbers[column] &&
+             !columns.verdict(column).suspects_plain_numbers();
+    };
+    if (std::ranges::all_of(suspects, is_clean)) continue;
+    formats::CsvReader reader = block.rows(dialect_);
+    while (const CsvRow* row = reader.next()) {
+      if (const auto misfit = misfit_of(*row); misfit && !misfit->is_tolerated()) continue;
+      for (const std::size_t column : suspects) {
+        columns.add(column, cell(*row, column), [&] {
+          return std::pair(shifted(place_of(*row, column), start.lines, start.records),
+                           column < row->cells.size() ? row->cells[column].text : "");
+        });
+      }
+    }
   }
 }
 
@@ -168,7 +238,7 @@ bool is_csv_table(const Input& input) {
 }
 
 void scan_csv_table(const Input& input, Results& results) {
-  const CsvTable table(input);
+  CsvTable table(input);
   ColumnScan columns(input, table.names());
   table.summarise(columns, results);
   if (results.items == 0)

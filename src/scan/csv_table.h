@@ -29,15 +29,24 @@ class CsvTable {
   Place place_of(const formats::CsvRow& row, std::optional<std::size_t> column = {}) const;
 
   // The first pass. It also counts the rows, and reports those that do not fit.
-  void summarise(ColumnScan& columns, Results& results) const;
+  void summarise(ColumnScan& columns, Results& results);
   void locate(const std::vector<std::size_t>& suspects, ColumnScan& columns) const;
 
  private:
-  void add(const formats::CsvRow& row, std::size_t column, ColumnScan& columns) const;
+  struct Part;
+  // Where a block begins, and whether only numbers are in it, by column.
+  struct Landmark {
+    std::int64_t lines = 0;
+    std::int64_t records = 0;
+    std::vector<bool> has_only_plain_numbers{};
+  };
+
+  void summarise_part(Part& part) const;
 
   const Input& input_;
   formats::CsvDialect dialect_;
   std::vector<std::string> names_;
+  std::vector<Landmark> landmarks_;
 };
 
 // Whether a text is a table of data, as opposed to prose, code, a list or a log.

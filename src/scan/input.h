@@ -8,6 +8,7 @@
 
 #include "evidence/expectations.h"
 #include "io/compression.h"
+#include "io/idle_cores.h"
 #include "io/source.h"
 #include "io/text.h"
 
@@ -33,7 +34,7 @@ struct Input {
   const Expectations* expected = nullptr;  // Never null in a reader's `scan` and `repair`.
   bool is_deep = false;
   std::atomic<std::int64_t>* bytes_read = nullptr;
-  std::atomic<int>* idle_cores = nullptr;  // See `share_with_idle_cores`.
+  io::IdleCores* idle_cores = nullptr;
 
   // Decompressed.
   io::SourcePtr open() const;

@@ -27,7 +27,13 @@ bool is_metric_json(const Input& input) {
 }
 
 void scan_metric_json(const Input& input, Results& results) {
-  keep_log(input, formats::read_metric_json(input.open_text(), input.text), results);
+  formats::LogRead read = formats::read_metric_json(input.open_text(), input.text);
+  // Unlike any other log, the state of a Hugging Face `Trainer` is read again to resume.
+  if (read.damage && input.text.find("\"log_history\"") != std::string::npos) {
+    add_error(input, *read.damage, results);
+    read.damage.reset();
+  }
+  keep_log(input, std::move(read), results);
 }
 
 bool is_metric_table(const Input& input) {

@@ -100,7 +100,7 @@ class Pool {
   std::int64_t total_ = 0;
   std::atomic<std::int64_t> done_ = 0;
   std::atomic<std::size_t> next_ = 0;
-  std::atomic<int> idle_cores_ = 0;
+  io::IdleCores idle_cores_ = 0;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::size_t running_ = 0;

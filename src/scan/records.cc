@@ -153,6 +153,27 @@ void check_example(const Input& input, const Record& record, const Example& exam
   check_sample(input, *sample, results);
 }
 
+struct Batch {
+  formats::RecordBatch read;
+  std::vector<std::optional<Example>> examples;
+  Results results;
+};
+
+void check_batch(const Input& input, formats::SampleReader& samples, Batch& batch) {
+  batch.examples.clear();
+  batch.results.items = std::ssize(batch.read.records);
+  for (Record& record : batch.read.records) {
+    formats::verify(record);
+    std::optional<Example>& example = batch.examples.emplace_back();
+    if (record.damage) {
+      add_error(input, *record.damage, batch.results);
+      continue;
+    }
+    example = formats::parse_example(record.data);
+    if (example) check_example(input, record, *example, samples, batch.results);
+  }
+}
+
 void scan_records(const Input& input, Results& results) {
   const Trainer trainer = input.expected->trainer;
   if (input.compression != io::Compression::kNone) {
@@ -161,22 +182,29 @@ void scan_records(const Input& input, Results& results) {
   }
   Survey survey;
   Results unless_other_data;
-  formats::SampleReader samples(trainer, input.is_deep);
   formats::RecordReader reader(input.open());
-  while (const std::optional<Record> record = reader.next()) {
-    ++results.items;
-    if (record->damage) {
-      add_error(input, *record->damage, results);
-      continue;
+  // Each later batch starts from what the first has shown about the file's images.
+  formats::SampleReader samples(trainer, input.is_deep);
+  const auto take = [&](Batch& batch) { return reader.next_batch(batch.read); };
+  const auto hand_in = [&](Batch& batch) {
+    results.absorb(batch.results);
+    for (std::size_t at = 0; at < batch.examples.size(); ++at) {
+      const Record& record = batch.read.records[at];
+      if (record.damage) continue;
+      survey.add(record, batch.examples[at]);
+      if (!batch.examples[at]) add_error(input, not_an_example(record), unless_other_data);
     }
-    const std::optional<Example> example = formats::parse_example(record->data);
-    survey.add(*record, example);
-    if (example) {
-      check_example(input, *record, *example, samples, results);
-    } else {
-      add_error(input, not_an_example(*record), unless_other_data);
-    }
+  };
+  if (Batch first; take(first)) {
+    check_batch(input, samples, first);
+    hand_in(first);
   }
+  const auto work = [&](Batch& batch) {
+    formats::SampleReader own = samples;
+    check_batch(input, own, batch);
+  };
+  io::relay<Batch>(input.idle_cores, take, work, hand_in);
+
   for (const auto& [key, profile] : survey.profiles) {
     rules::check_magnitudes(profile, {.file = input.name, .field = io::as_utf8(key)},
                             results.findings);

@@ -69,6 +69,22 @@ void count_boxes(const Sample& sample, const std::vector<rules::Defect>& defects
 
 }  // namespace
 
+void Results::absorb(Results& part) {
+  findings.merge(std::move(part.findings));
+  std::ranges::move(part.skipped, std::back_inserter(skipped));
+  items += part.items;
+  sample_ids.merge(part.sample_ids);
+  most_instances = std::max(most_instances, part.most_instances);
+  highest_class = std::max(highest_class, part.highest_class);
+  std::ranges::move(part.images_found, std::back_inserter(images_found));
+  boxes += part.boxes;
+  usable_boxes += part.usable_boxes;
+  class_names.merge(part.class_names);
+  missing_images.merge(std::move(part.missing_images));
+  dropped.merge(std::move(part.dropped));
+  part = {};
+}
+
 std::optional<fs::path> load_image(const Input& input, Sample& sample) {
   if (sample.image || sample.image_paths.empty()) return {};
   auto path = find_image(sample, *input.expected);

@@ -46,6 +46,9 @@ struct Results {
   std::set<std::string> class_names;  // Those of the label map that occur.
   Tally missing_images;               // They count only if other images of the dataset are there.
   Tally dropped;  // What a framework drops silently is a cause only if there is much of it.
+
+  // Takes in the samples of a later part of the same file, and leaves `part` empty.
+  void absorb(Results& part);
 };
 
 inline constexpr std::string_view kMissingImageRule = "file/missing-image";

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the wheel and uses it in an environment that has nothing else.
-# Set PYTHON to try another interpreter.
+# Installs the wheel of `make wheel`, and then the last commit from its git URL, each in an
+# environment that has nothing else. Set PYTHON to try another interpreter.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
@@ -9,8 +9,7 @@ trap 'echo "$0:$LINENO failed: $BASH_COMMAND" >&2' ERR
 cd "$scratch"
 
 "${PYTHON:-python3}" -m venv venv
-venv/bin/pip wheel --quiet --no-deps --wheel-dir dist "$root"
-venv/bin/pip install --quiet --no-index dist/whynan-*.whl
+venv/bin/pip install --quiet --no-index "$root"/dist/whynan-*.whl
 
 venv/bin/python - <<'PYTHON'
 import importlib.util
@@ -25,6 +24,19 @@ package = Path(whynan.__file__).parent
 assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
 assert len(list(package.glob("_core.*.so"))) == 1
 PYTHON
-venv/bin/whynan explain >rules
-grep -q '[a-z]/[a-z]' rules
-echo "$(basename dist/*.whl) works without a framework"
+
+# Only what every Linux has may come from the system.
+ldd venv/lib/*/site-packages/whynan/_core.*.so | grep '=>' | grep -v whynan.libs >from-system
+if grep -Ev 'lib(c|m|gcc_s|stdc\+\+|z|pthread|dl|rt)\.so' from-system; then exit 1; fi
+
+diagnose() {
+  "$1/bin/whynan" check "$root/examples/exploded.log" >report || (($? == 1))
+  grep -q 'divergence/loss-explodes' report
+}
+diagnose venv
+echo "the wheel works without a framework or the system's libraries"
+
+"${PYTHON:-python3}" -m venv from-git
+from-git/bin/pip install --quiet "git+file://$root"
+diagnose from-git
+echo "an install from the git URL works"

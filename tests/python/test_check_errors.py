@@ -92,8 +92,8 @@ def clip_nan():
     [
         clip_nan,
         lambda: torch.multinomial(NAN, 1),
-        lambda: torch.distributions.Normal(NAN, 1),
-        lambda: torch.distributions.Categorical(probs=NAN),
+        lambda: torch.distributions.Normal(NAN, 1, validate_args=True),
+        lambda: torch.distributions.Categorical(probs=NAN, validate_args=True),
         lambda: functional.binary_cross_entropy(NAN, torch.zeros(2)),
         lambda: int(NAN[0].item()),
     ],

@@ -80,10 +80,14 @@ def test_an_explosion_is_drawn_with_its_onset():
 def test_names_stay_text_in_the_page_the_terminal_and_the_list_of_changes():
     write_boxes(name=f"={MARKUP}.png", label=MARKUP)
     done = check("--html", "page.html", "--fix", "out", "set")
+    shutil.copy("set/boxes.json", "=SUM(A1).json")
+    check("--fix", "copy.json", "=SUM(A1).json")
     for page in Page(Path("page.html").read_text()), Page(whynan.check("set")._repr_html_()):
         assert "<img src=x onerror=alert(1)>" in page.text
         assert not any(tag == "img" or "onerror" in found for tag, found in page.elements)
     changes = Path("out/whynan-changes.txt").read_text()
+    changes += Path("copy.json.changes.txt").read_text()
+    assert "SUM(A1)" in changes
     assert "onerror" in done.stdout
     assert "\x1b" not in done.stdout + changes
     assert not any(line.startswith(tuple("=+-@")) for line in changes.splitlines())

@@ -99,13 +99,13 @@ def test_a_train_step_of_the_models_own():
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_label_out_of_range(jit_compile):
     labels = np.arange(48) % 3
-    labels[20] = 3
+    labels[44] = 3  # Late enough to be known as an exception.
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     assert_cured(
         lambda: keras_fit(dense_network(3), table()[0], labels, loss=loss, jit_compile=jit_compile),
         "label/out-of-range",
-        sample=20,
-        step=2,
+        sample=44,
+        step=5,
     )
 
 
@@ -230,9 +230,9 @@ def test_the_map_function_and_the_record_are_named(tmp_path):
     inputs, _ = table()
     inputs[29] = 2
     files = [write_records(tmp_path / f"{i}.tfrecord", inputs[i : i + 24]) for i in (0, 24)]
-    dataset = tf.data.TFRecordDataset(files).shuffle(48).map(parse).map(standardise).batch(BATCH)
+    parsed = tf.data.TFRecordDataset(files).shuffle(48).map(parse)
     finding = assert_cause(
-        lambda: tape_loop(dense_network(), dataset, wrap=eager),
+        lambda: tape_loop(dense_network(), parsed.map(standardise).batch(BATCH), wrap=eager),
         "transform/non-finite-output",
         transform="standardise",
         line="reduce_std",

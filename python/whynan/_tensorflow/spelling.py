@@ -44,11 +44,6 @@ def changed_line(uses: Sequence[Use]) -> str:
         edits = [edit for use in uses for edit in _edits(use)]
         return edited(uses[0].patch.source.text, edits) if edits else ""
     except NoLineError:
-        import traceback
-
-        traceback.print_exc()
-        s = uses[0].patch.source
-        print(s.file, s.text, s.begin, s.end)
         return ""
 
 

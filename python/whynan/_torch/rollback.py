@@ -37,7 +37,7 @@ class Rollback:
                 present = table.get(name)
                 if present is earlier:
                     continue
-                if _can_hold(present, earlier):
+                if present is not None and _can_hold(present, earlier):
                     present.data.copy_(earlier)  # Unseen by a graph that has saved it.
                 else:
                     table[name] = copy_of_buffer(earlier)

@@ -72,8 +72,8 @@ def made_whole(
         wholes: dict[int, nn.Parameter] = {}
         types: dict[nn.Module, torch.dtype] = {}
         for part in parts:
-            for table in private.forward_hooks(part):
-                _restore_at_exit(stack, table)
+            for hooks in private.forward_hooks(part):
+                _restore_at_exit(stack, hooks)
             private.drop_sharding_hooks(part)
             if (dtype := private.sharded_compute_type(part)) is not None:
                 types.update(dict.fromkeys(part.modules(), dtype))

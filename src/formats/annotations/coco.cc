@@ -46,6 +46,12 @@ class SampleMaker {
                   .id = image.id ? index_.ids.text_of(*image.id) : "",
                   .stated_width = image.width,
                   .stated_height = image.height};
+    // They lie all over the index, and are on their way while the paths are put together.
+    for (const std::size_t annotation : image.annotations) {
+      __builtin_prefetch(&index_.annotations[annotation]);
+      __builtin_prefetch(&index_.annotations[annotation].line);
+    }
+    sample.boxes.reserve(image.annotations.size());
     if (!image.name.empty()) {
       const fs::path name = stated_path(image.name);
       for (const fs::path& folder : folders_) sample.image_paths.push_back(folder / name);
@@ -230,21 +236,16 @@ bool is_coco(std::string_view head, const File& file) {
 }
 
 void visit_coco(const CocoIndex& index, const File& file,
-                const std::function<void(Sample&, std::optional<std::size_t>)>& visit) {
+                const std::function<void(Sample&, std::optional<std::size_t>)>& visit,
+                std::size_t first, std::size_t end) {
   const SampleMaker maker(index, file);
-  for (std::size_t position = 0; position < index.images.size(); ++position) {
+  for (std::size_t position = first; position < std::min(end, index.images.size()); ++position) {
     Sample sample = maker.of_image(position);
     visit(sample, position);
   }
-  if (index.orphans.empty()) return;
+  if (index.orphans.empty() || end <= index.images.size()) return;
   Sample sample = maker.of_orphans();
   visit(sample, {});
-}
-
-std::int64_t read_coco(const File& file, const Visit& visit) {
-  const CocoIndex index = index_coco(file);
-  visit_coco(index, file, [&](Sample& sample, std::optional<std::size_t>) { visit(sample); });
-  return static_cast<std::int64_t>(index.images.size());
 }
 
 }  // namespace whynan::formats::annotations

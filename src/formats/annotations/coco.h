@@ -10,10 +10,6 @@ namespace whynan::formats::annotations {
 // Reads on past `head` if that holds nothing but `info`, `licenses` or `categories`.
 bool is_coco(std::string_view head, const File& file);
 
-// Gives a sample for each image, and a nameless one for the annotations that have no image.
-// Returns the number of images. Throws `io::ReadError`.
-std::int64_t read_coco(const File& file, const Visit& visit);
-
 void repair_coco(const File& file, const Mending& mending, io::Sink& sink);
 
 }  // namespace whynan::formats::annotations

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <unordered_set>
 
 #include "io/read_error.h"
 #include "io/text.h"
@@ -34,8 +33,7 @@ std::string image_name(const JsonValue& entry) {
 
 class Indexer {
  public:
-  void add(const JsonPiece& piece) {
-    const JsonValue entry = parser_.parse(piece);
+  void add(const JsonPiece& piece, const JsonValue& entry) {
     if (piece.key != "images" && piece.key != "annotations" && piece.key != "categories") return;
     if (!piece.is_element) {
       if (entry.is(Type::kNull)) return;
@@ -157,8 +155,20 @@ class Indexer {
     return true;
   }
 
+  void mark_repeated_ids() {
+    std::vector<std::pair<Id, std::size_t>> ids;
+    ids.reserve(index_.annotations.size());
+    for (std::size_t i = 0; i < index_.annotations.size(); ++i) {
+      if (const auto id = index_.annotations[i].id) ids.emplace_back(*id, i);
+    }
+    std::ranges::sort(ids);
+    for (std::size_t i = 1; i < ids.size(); ++i) {
+      if (ids[i].first == ids[i - 1].first) index_.annotations[ids[i].second].repeats_id = true;
+    }
+  }
+
   void join() {
-    std::unordered_map<Id, std::size_t> images;
+    std::unordered_map<Id, std::size_t> images(index_.images.size());
     for (std::size_t i = 0; i < index_.images.size(); ++i) {
       CocoImage& image = index_.images[i];
       if (!image.id) continue;
@@ -169,10 +179,9 @@ class Indexer {
       if (first.name != image.name) first.is_ambiguous = image.is_ambiguous = true;
     }
 
-    std::unordered_set<Id> seen;
+    mark_repeated_ids();
     for (std::size_t i = 0; i < index_.annotations.size(); ++i) {
       CocoAnnotation& annotation = index_.annotations[i];
-      annotation.repeats_id = annotation.id && !seen.insert(*annotation.id).second;
       annotation.has_twin_image = take_twin(annotation.image_id, images);
       annotation.has_twin_category = take_twin(annotation.category_id, index_.categories);
       const auto image = annotation.image_id ? images.find(*annotation.image_id) : images.end();
@@ -181,8 +190,28 @@ class Indexer {
     }
   }
 
-  JsonParser parser_;
   CocoIndex index_;
+};
+
+struct Batch {
+  static constexpr std::size_t kBytes = std::size_t{128} << 10;
+
+  JsonParser parser{"segmentation"};
+  std::vector<JsonPiece> pieces;  // The first `size` count; the rest keep their memory.
+  std::size_t size = 0;
+  std::vector<JsonValue> entries;
+
+  bool take_from(JsonPieces& source) {
+    size = 0;
+    for (std::size_t bytes = 0; bytes < kBytes;) {
+      const JsonPiece* piece = source.next();
+      if (piece == nullptr) break;
+      if (size == pieces.size()) pieces.emplace_back();
+      pieces[size++] = *piece;
+      bytes += piece->text.size() + sizeof(JsonPiece);
+    }
+    return size > 0;
+  }
 };
 
 }  // namespace
@@ -228,7 +257,18 @@ std::string CocoIndex::name_of_annotation(std::size_t position) const {
 CocoIndex index_coco(const File& file) {
   JsonPieces pieces(file.open());
   Indexer indexer;
-  while (const JsonPiece* piece = pieces.next()) indexer.add(*piece);
+  const auto parse = [](Batch& batch) {
+    batch.entries.clear();
+    for (std::size_t at = 0; at < batch.size; ++at) {
+      batch.entries.push_back(batch.parser.parse(batch.pieces[at]));
+    }
+  };
+  const auto hand_in = [&](Batch& batch) {
+    for (std::size_t at = 0; at < batch.size; ++at)
+      indexer.add(batch.pieces[at], batch.entries[at]);
+  };
+  io::relay<Batch>(
+      file.idle_cores, [&](Batch& batch) { return batch.take_from(pieces); }, parse, hand_in);
   return indexer.finish(pieces.has_lines());
 }
 

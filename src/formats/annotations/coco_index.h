@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <string>
@@ -76,7 +77,7 @@ struct CocoCategory {
 struct CocoIndex {
   CocoIds ids;
   std::vector<CocoImage> images;
-  std::vector<CocoAnnotation> annotations;
+  std::deque<CocoAnnotation> annotations;  // A vector would hold them twice while it grows.
   std::unordered_map<CocoIds::Id, CocoCategory> categories;
   // By annotation. A message goes on from "annotation 7".
   std::multimap<std::size_t, Flaw> flaws;
@@ -90,9 +91,11 @@ struct CocoIndex {
 
 CocoIndex index_coco(const File& file);
 
-// Gives each sample with the position of its image; none for the orphans.
+// Gives the samples from `first` up to `end`, each with the position of its image. After the images
+// comes a nameless sample, with no position, for the annotations that have no image.
 void visit_coco(const CocoIndex& index, const File& file,
-                const std::function<void(Sample&, std::optional<std::size_t>)>& visit);
+                const std::function<void(Sample&, std::optional<std::size_t>)>& visit,
+                std::size_t first = 0, std::size_t end = SIZE_MAX);
 
 // What is wrong with the `segmentation` of an annotation, in words that go on from its name.
 std::optional<Flaw> read_segmentation(const JsonValue& segmentation, CocoAnnotation& annotation);

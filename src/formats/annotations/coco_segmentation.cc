@@ -38,7 +38,7 @@ std::optional<Flaw> read_polygons(const JsonValue& polygons) {
       }
     }
     // Detectron2 and MMDetection leave such a polygon out.
-    const std::size_t count = polygon.items.size();
+    const std::size_t count = polygon.items.size() + polygon.counted;
     if (count % 2 != 0 || (count > 0 && count < 6)) {
       tolerated = bad_polygon(
           fmt::format("has a polygon of {} values, where it takes 3 or more pairs", count), true);

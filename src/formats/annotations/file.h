@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "evidence/sample.h"
+#include "io/idle_cores.h"
 #include "io/source.h"
 
 namespace whynan::formats::annotations {
@@ -16,6 +17,7 @@ namespace whynan::formats::annotations {
 struct File {
   std::filesystem::path path;
   std::function<io::SourcePtr()> open;  // Decoded. A repair reads the file more than once.
+  io::IdleCores* idle_cores = nullptr;
 };
 
 using Visit = std::function<void(Sample&)>;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "formats/annotations/file.h"
 #include "io/read_error.h"
@@ -17,10 +18,14 @@ bool opens(char c) { return c == '{' || c == '['; }
 bool closes(char c) { return c == '}' || c == ']'; }
 bool ends_line(char previous, char c) { return c == '\r' || (c == '\n' && previous != '\r'); }
 bool is_plain(char c) { return c >= ' ' && c != '"' && !opens(c) && !closes(c); }
+bool is_plain_in_string(char c) {
+  return static_cast<unsigned char>(c) >= ' ' && c != '"' && c != '\\';
+}
 
 }  // namespace
 
 std::int64_t JsonPiece::line_at(std::size_t offset_in_text) const {
+  if (is_one_line) return line;
   std::int64_t result = line;
   char previous = 0;
   for (const char c : std::string_view(text).substr(0, offset_in_text)) {
@@ -111,6 +116,9 @@ void JsonPieces::fail(const std::string& why) const {
 // From after the opening quote, and with the closing one.
 void JsonPieces::take_string(std::string& text) {
   while (true) {
+    const std::size_t start = position_;
+    while (position_ < buffer_.size() && is_plain_in_string(buffer_[position_])) ++position_;
+    text.append(buffer_, start, position_ - start);
     if (static_cast<unsigned char>(peek()) < ' ') {
       fail("a string is not closed, or holds a control character");
     }
@@ -137,7 +145,7 @@ void JsonPieces::take_nested(std::string& text) {
 
     // Most of a file is the digits of polygons, so they go in runs.
     const std::size_t start = position_;
-    while (position_ < buffer_.size() && is_plain(buffer_[position_])) ++position_;
+    position_ += std::strcspn(buffer_.c_str() + position_, "\"{}[]\r\n");
     if (position_ > start) previous_ = buffer_[position_ - 1];
     text.append(buffer_, start, position_ - start);
     check_size(text);
@@ -171,6 +179,7 @@ const JsonPiece* JsonPieces::take_piece(bool is_element) {
     if (text.empty()) fail("expected a value");
   }
   piece_.span.end = passed_ + position_;
+  piece_.is_one_line = line_ == piece_.line;
   piece_end_line_ = line_;
   return &piece_;
 }

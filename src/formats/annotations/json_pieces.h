@@ -17,6 +17,7 @@ struct JsonPiece {
   std::string text;
   Span span;
   std::int64_t line = 1;
+  bool is_one_line = false;  // Known to be.
 
   std::int64_t line_at(std::size_t offset_in_text) const;
 };

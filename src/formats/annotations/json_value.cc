@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "formats/annotations/file.h"
+#include "formats/annotations/plain_numbers.h"
 #include "io/read_error.h"
 #include "io/text.h"
 
@@ -17,6 +18,7 @@ namespace ondemand = simdjson::ondemand;
 using Type = JsonValue::Type;
 
 constexpr int kDeepest = 200;
+constexpr std::size_t kUsualMembers = 8;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
@@ -34,14 +36,18 @@ std::optional<double> number_in(std::string_view token) {
 
 class JsonParser::Walk {
  public:
+  explicit Walk(std::string_view counted_key) : counted_key_(counted_key) {}
+
   JsonValue parse(const JsonPiece& piece) {
     piece_ = &piece;
     offset_ = 0;
     // In brackets, a scalar is a value like any other. simdjson refuses text that is not UTF-8,
-    // so it gets ASCII; strings are read from the piece itself.
+    // so it then gets ASCII; strings are read from the piece itself.
     padded_.assign("[").append(piece.text).append("]");
-    std::ranges::replace_if(
-        padded_, [](char c) { return static_cast<unsigned char>(c) > 0x7f; }, '?');
+    if (!simdjson::validate_utf8(padded_)) {
+      std::ranges::replace_if(
+          padded_, [](char c) { return static_cast<unsigned char>(c) > 0x7f; }, '?');
+    }
     const std::size_t size = padded_.size();
     padded_.append(simdjson::SIMDJSON_PADDING, ' ');
 
@@ -78,6 +84,7 @@ class JsonParser::Walk {
     result.token = io::trimmed(in_piece(token.data(), token.size()));
     if (result.token.starts_with('{')) {
       result.type = Type::kObject;
+      result.items.reserve(kUsualMembers);
       for (ondemand::field field : value.get_object()) {
         JsonValue& member = result.items.emplace_back();
         const std::string_view rest = in_piece(field.key().raw(), std::string_view::npos);
@@ -86,12 +93,23 @@ class JsonParser::Walk {
       }
     } else if (result.token.starts_with('[')) {
       result.type = Type::kArray;
+      const bool counts = !counted_key_.empty() && result.key == counted_key_;
       for (ondemand::value item : value.get_array()) {
-        read(item, result.items.emplace_back(), depth + 1);
+        JsonValue& element = result.items.emplace_back();
+        if (!counts || !count(item, element)) read(item, element, depth + 1);
       }
     } else {
       read_scalar(result);
     }
+  }
+
+  bool count(ondemand::value& list, JsonValue& result) {
+    const std::string_view rest = in_piece(list.raw_json_token().data(), std::string_view::npos);
+    result.counted = count_plain_numbers(rest);
+    if (result.counted == 0) return false;
+    result.type = Type::kArray;
+    result.token = rest.substr(0, 1);
+    return true;
   }
 
   void read_scalar(JsonValue& result) const {
@@ -112,13 +130,14 @@ class JsonParser::Walk {
     }
   }
 
+  std::string counted_key_;
   ondemand::parser parser_;
   std::string padded_;
   const JsonPiece* piece_ = nullptr;
   std::size_t offset_ = 0;  // Of the last token, in the piece.
 };
 
-JsonParser::JsonParser() : walk_(std::make_unique<Walk>()) {}
+JsonParser::JsonParser(std::string_view counted_key) : walk_(std::make_unique<Walk>(counted_key)) {}
 JsonParser::~JsonParser() = default;
 
 JsonValue JsonParser::parse(const JsonPiece& piece) { return walk_->parse(piece); }

@@ -18,6 +18,7 @@ struct JsonValue {
   std::string_view key;    // In an object.
   std::string_view token;  // As written; only the first bracket of an array or an object.
   std::vector<JsonValue> items;
+  std::size_t counted = 0;  // The plain numbers of a list that has no `items` for them.
 
   bool is(Type wanted) const { return type == wanted; }
   // Null if the member is absent or null. Of two with one name the last counts, as in Python.
@@ -29,7 +30,8 @@ struct JsonValue {
 // Takes `NaN`, `Infinity` and `-Infinity` for numbers, as Python does.
 class JsonParser {
  public:
-  JsonParser();
+  // In the lists within a list of this name, plain numbers are only counted.
+  explicit JsonParser(std::string_view counted_key = {});
   ~JsonParser();
 
   // Throws `io::ReadError`.

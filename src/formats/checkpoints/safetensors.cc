@@ -161,7 +161,9 @@ std::multimap<std::string, std::string> read_shard_index(const io::PlainFile& fi
   const JsonValue root = parse(piece);
   std::multimap<std::string, std::string> shards;
   const JsonValue* map = root.find("weight_map");
-  if (!map || !map->is(JsonValue::Type::kObject)) return shards;
+  if (!map || !map->is(JsonValue::Type::kObject)) {
+    throw io::ReadError(Kind::kCorrupt, "it has no `weight_map`");
+  }
   for (const JsonValue& member : map->items) {
     if (member.is(JsonValue::Type::kString)) shards.emplace(key_of(member), member.text());
     // Keras lists the shards of each layer.

@@ -1,0 +1,29 @@
+"""Times whynan beside its peers. docs/figures.md has the method, and the figures of one machine."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+
+# Each is imported when its turn comes, so that a scan needs no framework in this process.
+PARTS = {
+    **{name: (name, "main") for name in ("watch", "diagnosis", "stats")},
+    **{
+        name: ("scans", name) for name in ("checkpoint", "records", "coco", "table", "log", "start")
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    chosen = parser.parse_args().parts or list(PARTS)
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    for part in chosen:
+        module, function = PARTS[part]
+        getattr(importlib.import_module(module), function)()
+
+
+if __name__ == "__main__":
+    main()
