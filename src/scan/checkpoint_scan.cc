@@ -45,7 +45,7 @@ class CheckpointScan::Sink : public ArraySink {
 
   void add(std::string_view values) override {
     scan_.count_bytes(values.size());
-    if (info_.count() == 1) lone_ = load_element(values.data(), info_.dtype);
+    if (info_.count() == 1) lone_ = load_element(std::to_address(values.begin()), info_.dtype);
     if (index_) summary_.add(values, info_.dtype);
   }
 
@@ -123,7 +123,7 @@ void CheckpointScan::read_waiting() {
   });
   for (auto run = runs.begin(); run != runs.end();) {
     Run& whole = *run;
-    while (++run != runs.end() && run->tensor == whole.tensor) {
+    for (++run; run != runs.end() && run->tensor == whole.tensor; ++run) {
       whole.sum.append(run->sum);
       whole.summary.append(run->summary);
     }

@@ -133,9 +133,10 @@ class Recorder:
         if not (survey.derives or survey.evaluates or self._is_recording):
             return None
         self._store.find_earlier_variables()
-        args = [each if private.is_eager(each) else tf.convert_to_tensor(each) for each in args]
+        if set(map(type, args)) != {private.ops.EagerTensor}:
+            args = [tf.convert_to_tensor(each) for each in args]
         node = Call(function, [each._id for each in args])
-        keys = [key for position in survey.handles if (key := args[position]._id) in self._store]
+        keys = self._store.among([node.inputs[position] for position in survey.handles])
         is_whole = survey.evaluates or (survey.derives and survey.writes)
         if is_whole and not self._open_tapes:
             if self._is_recording:
@@ -157,8 +158,9 @@ class Recorder:
         step.is_conditional |= survey.is_conditional
         step.optimizer = survey.optimizer or step.optimizer
         if survey.derives:
-            trainable = {key for key in keys if self._store.describe(key).is_trainable}
-            step.trained |= survey.sources.intersection(keys) or trainable
+            step.trained |= survey.sources.intersection(keys) or {
+                key for key in keys if self._store.describe(key).is_trainable
+            }
         return (survey.prepare() if survey.derives or survey.evaluates else survey), step, node
 
     def _after_call(self, survey: Survey, step: Step, node: Node, results: Results) -> None:

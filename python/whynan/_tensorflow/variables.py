@@ -6,8 +6,9 @@ import gc
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import tensorflow as tf
 
@@ -28,7 +29,7 @@ class Variable:
     is_trainable: bool
     is_float: bool
 
-    @property
+    @cached_property
     def is_statistic(self) -> bool:
         return self.is_float and _STATISTIC.search(self.name) is not None
 
@@ -67,7 +68,8 @@ class EagerStore:
     """Ops name a variable by its handle alone."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self._variables: WeakValueDictionary[Key, Any] = WeakValueDictionary()
+        # A `WeakValueDictionary` is written in Python, and each step asks for every variable.
+        self._variables: dict[Key, ref[Any]] = {}
         self._known: dict[Key, Variable] = {}
         base = private.resource_variable_ops.BaseResourceVariable
         hooks.after(base, "__init__", lambda _, variable, *args, **kwargs: self._add(variable))
@@ -88,18 +90,21 @@ class EagerStore:
     def __contains__(self, key: Key) -> bool:
         return key in self._variables
 
+    def among(self, keys: Iterable[Key]) -> list[Key]:
+        return list(filter(self._variables.__contains__, keys))
+
     def keys(self) -> list[Key]:
         return list(self._variables)
 
     def describe(self, key: Key) -> Variable:
         if key not in self._known:
-            variable = self._variables[key]
+            variable: Any = self._variables[key]()
             name, is_float = variable.name.removesuffix(":0"), variable.dtype.is_floating
             self._known[key] = Variable(name, variable.trainable and is_float, is_float)
         return self._known[key]
 
     def read(self, keys: Iterable[Key]) -> Values:
-        found = {key: each for key in keys if (each := self._variables.get(key)) is not None}
+        found = {key: each for key in keys if (each := self._find(key)) is not None}
         handles = [each._handle for each in found.values()]
         types = [each._dtype._type_enum for each in found.values()]
         try:
@@ -112,11 +117,17 @@ class EagerStore:
     def write(self, values: Mapping[Key, Any]) -> None:
         with private.aside():
             for key, value in values.items():
-                variable = self._variables.get(key)
+                variable = self._find(key)
                 if variable is not None:
                     variable.assign(value)
 
     def _add(self, variable: Any) -> None:
         handle = getattr(variable, "_handle", None)
         if handle is not None and private.is_eager(handle):
-            self._variables.setdefault(handle._id, variable)
+            key, variables = handle._id, self._variables
+            if key not in variables:
+                variables[key] = ref(variable, lambda _: variables.pop(key, None))
+
+    def _find(self, key: Key) -> Any:
+        reference = self._variables.get(key)
+        return reference and reference()

@@ -58,6 +58,8 @@ class Watch:
         self._updated: set[Key] = set()  # In this round: optimizers that take turns share a step.
         self._has_seen_a_step = False
         self._peaks: dict[Key, float] = {}
+        self._sorted_out: set[Key] = set()  # The variables that `_statistics` were picked from.
+        self._statistics: list[Key] = []
         self._may_be_a_new_model = False
         self._unapplied: Step | None = None
 
@@ -150,12 +152,14 @@ class Watch:
         if not step.trained <= self._peaks.keys():
             self._meet_weights(step)
         self._may_be_a_new_model = False
-        describe = step.store.describe
-        known = [key for key in step.variables if key in step.store]
-        statistics = [key for key in known if describe(key).is_statistic]
-        after = step.store.read([*step.trained, *statistics])
+        if step.variables.keys() != self._sorted_out:
+            self._sorted_out = set(step.variables)
+            describe = step.store.describe
+            self._statistics = [k for k in _known_in(step) if describe(k).is_statistic]
+        after = step.store.read([*step.trained, *self._statistics])
         peaks = dict(zip(after, tensors.peaks(list(after.values()))))
-        self._check_for_new_harm(step, after, peaks)
+        if not math.isfinite(sum(peaks.values())):
+            self._check_for_new_harm(step, after, peaks)
         weights = {key: peak for key, peak in peaks.items() if key in self._peaks}
         has_changed = step.trained and any(
             self._peaks[key] != peak for key, peak in weights.items()
@@ -163,7 +167,7 @@ class Watch:
         if not step.is_dropped:
             self._peaks.update(weights)
             if not has_changed:
-                self._check_idle_step(step, known)
+                self._check_idle_step(step, _known_in(step))
         return bool(has_changed)
 
     def _meet_weights(self, step: Step) -> None:
@@ -210,10 +214,16 @@ class Watch:
         self._check_for_new_harm(step, sums, dict(zip(sums, tensors.peaks(list(sums.values())))))
 
 
+def _known_in(step: Step) -> list[Key]:
+    return [key for key in step.variables if key in step.store]
+
+
 def rate_of(step: Step) -> float | None:
     rate = step.rate
-    if hasattr(rate, "handle"):  # A variable, which was read with the others.
-        rate = step.variables.get(getattr(rate.handle, "_id", None))
-    if rate is None or (tf.is_tensor(rate) and not private.is_eager(rate)):
+    if (handle := getattr(rate, "handle", None)) is not None:
+        rate = step.variables.get(getattr(handle, "_id", None))  # It was read with the others.
+    if private.is_eager(rate):
+        rate = rate._numpy()
+    elif rate is None or tf.is_tensor(rate):
         return None
     return float(np.asarray(rate).flat[0])

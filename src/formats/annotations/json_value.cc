@@ -104,7 +104,8 @@ class JsonParser::Walk {
   }
 
   bool count(ondemand::value& list, JsonValue& result) {
-    const std::string_view rest = in_piece(list.raw_json_token().data(), std::string_view::npos);
+    const char* start = std::to_address(list.raw_json_token().begin());
+    const std::string_view rest = in_piece(start, std::string_view::npos);
     result.counted = count_plain_numbers(rest);
     if (result.counted == 0) return false;
     result.type = Type::kArray;

@@ -105,7 +105,7 @@ void MetricLines::note(const Field& field, const MetricName& name, std::string_v
   if (field.words == "reducing" && has_measure_ &&
       readings_.back().name.measure == Measure::kLossScale) {
     readings_.back().value = field.value();
-    readings_.back().span = {field.words.data(), field.number.data() + field.number.size()};
+    readings_.back().span = {field.words.begin(), field.number.end()};
     return;
   }
   if (name.kind == NameKind::kIgnored || (name.needs_mark && field.link != Link::kMark)) return;
@@ -115,7 +115,7 @@ void MetricLines::note(const Field& field, const MetricName& name, std::string_v
   Reading& reading = readings_.emplace_back(
       Reading{name, field.words.substr(name.start), field.value(), field.number});
   if (lies_in(field.words, line)) {
-    reading.span = {reading.spelling.data(), field.number.data() + field.number.size()};
+    reading.span = {reading.spelling.begin(), field.number.end()};
   }
   if (name.split == Split::kUnstated) reading.name.split = field.split;
   reading.name.is_prose = name.is_prose || field.link != Link::kMark;

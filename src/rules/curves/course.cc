@@ -205,11 +205,12 @@ class Judge {
     if (lasting && find_sound_terms()) return;
     const Mark good =
         course_.loss ? last_finite_before(*course_.loss, lasting ? lasting.tick() : end) : Mark{};
-    if (lasting && lasting.curve == gradient_ && !course_.is_filtered && course_.loss) {
-      course_.shape = CurveShape::kSudden;
-    } else if (lasting && (!good || (course_.is_filtered && lasting.point->index == 0))) {
+    const bool is_of_gradient =
+        lasting && lasting.curve == gradient_ && !course_.is_filtered && course_.loss;
+    if (!is_of_gradient && lasting &&
+        (!good || (course_.is_filtered && lasting.point->index == 0))) {
       course_.shape = CurveShape::kFromStart;
-    } else if (good && good.point->index + 1 >= kFewRecords) {
+    } else if (is_of_gradient || (good && good.point->index + 1 >= kFewRecords)) {
       course_.shape = CurveShape::kSudden;
     }
   }

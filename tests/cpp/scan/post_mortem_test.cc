@@ -132,7 +132,8 @@ TEST_F(PostMortem, TheRealErrorIsFoundWhereverItStands) {
   const std::string real = traceback("IndexError: Target 9 is out of bounds.", "[rank2]: ");
   const std::string victims = traceback(kLostPeer, "[rank0]: ") + traceback(kLostPeer, "[rank1]: ");
   const std::string launcher = traceback("torch.distributed.elastic.errors.ChildFailedError:");
-  for (const std::string& errors : {real + victims + launcher, victims + launcher + real}) {
+  const std::array orders{real + victims + launcher, victims + launcher + real};
+  for (const std::string& errors : orders) {
     const ReportData report = check_log(steps(1, 9) + errors);
     ASSERT_THAT(rules_in(report), ElementsAre("cause label/out-of-range"));
     const Finding& finding = report.findings[0];
