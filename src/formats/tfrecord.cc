@@ -17,6 +17,7 @@ constexpr std::size_t kLengthBytes = 8;
 constexpr std::size_t kCrcBytes = 4;
 constexpr std::size_t kHeaderBytes = kLengthBytes + kCrcBytes;
 constexpr std::uint64_t kLongestRecord = 0x7fffffff;  // No protocol buffer is longer.
+constexpr std::uint64_t kLongestInflated = 0x0fffffff;
 constexpr std::size_t kFirstReadBytes = 1 << 16;
 constexpr std::size_t kReadBytes = 1 << 20;
 
@@ -69,6 +70,9 @@ void write_record(std::string_view data, io::Sink& sink) {
   sink.write(stored(masked_crc(data), kCrcBytes));
 }
 
+RecordReader::RecordReader(io::SourcePtr source, bool is_inflated)
+    : source_(std::move(source)), longest_(is_inflated ? kLongestInflated : kLongestRecord) {}
+
 std::string_view RecordReader::peek(std::size_t count) {
   while (end_ - start_ < count) {
     if (start_ > 0) std::memmove(buffer_.data(), buffer_.data() + start_, end_ - start_);
@@ -110,7 +114,10 @@ bool RecordReader::read(Record& record) {
     set_damage(record, Kind::kCorrupt, "has a length that fails its checksum");
     return true;
   }
-  if (length > kLongestRecord) throw io::ReadError(Kind::kUnchecked, "it claims over 2 GiB");
+  if (length > longest_) {
+    throw io::ReadError(Kind::kUnchecked,
+                        fmt::format("it claims over {} MiB", (longest_ + 1) >> 20));
+  }
   const std::size_t size = kHeaderBytes + length + kCrcBytes;
   const std::string_view whole = peek(size);
   if (whole.size() < size) {

@@ -36,7 +36,8 @@ void write_record(std::string_view data, io::Sink& sink);
 // lies between as one record. Throws only for what is no fault of the file.
 class RecordReader {
  public:
-  explicit RecordReader(io::SourcePtr source) : source_(std::move(source)) {}
+  // A record is held whole, so one that is inflated from a small file has a lower limit.
+  explicit RecordReader(io::SourcePtr source, bool is_inflated = false);
   std::optional<Record> next();
   // A megabyte or so. False at the end.
   bool next_batch(RecordBatch& batch);
@@ -50,6 +51,7 @@ class RecordReader {
   bool holds_next_record() const;
 
   io::SourcePtr source_;
+  std::uint64_t longest_;
   std::string buffer_;
   std::size_t start_ = 0;
   std::size_t end_ = 0;

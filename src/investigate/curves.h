@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "evidence/history.h"
+#include "evidence/sighting.h"
 #include "finding/picture.h"
 
 namespace whynan {
 
 // The loss and the gradients up to the bad step. `onset` is where they left their course, if they
 // did before that step.
-std::vector<Picture> curves_of(const History& history, std::optional<std::int64_t> onset);
+std::vector<Picture> curves_of(const History& history, const Sighting& sighting,
+                               std::optional<std::int64_t> onset);
 
 }  // namespace whynan

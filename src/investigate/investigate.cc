@@ -139,7 +139,8 @@ std::vector<Finding> investigate(Subject& subject, const Sighting& sighting,
   Finding& top = findings.front();
   verify_fixes(bench, history, inquiry, top);
   const bool blew_up = inquiry.growth && kind_of(top.rule) == "divergence";
-  top.pictures = curves_of(history, blew_up ? std::optional(inquiry.growth->onset) : std::nullopt);
+  top.pictures = curves_of(history, inquiry.sighting,
+                           blew_up ? std::optional(inquiry.growth->onset) : std::nullopt);
   return findings;
 }
 

@@ -53,6 +53,10 @@ bool holds_records(const Input& input) {
   return is_named_like_records(input.path) && !is_sharded_text;
 }
 
+formats::RecordReader records_of(const Input& input) {
+  return formats::RecordReader(input.open(), input.compression != io::Compression::kNone);
+}
+
 // What can be judged only once the whole file has been seen.
 struct Survey {
   // Keys can differ from record to record.
@@ -182,7 +186,7 @@ void scan_records(const Input& input, Results& results) {
   }
   Survey survey;
   Results unless_other_data;
-  formats::RecordReader reader(input.open());
+  formats::RecordReader reader = records_of(input);
   // Each later batch starts from what the first has shown about the file's images.
   formats::SampleReader samples(trainer, input.is_deep);
   const auto take = [&](Batch& batch) { return reader.next_batch(batch.read); };
@@ -226,7 +230,7 @@ class Mender {
   Mender(const Input& input, const Repairing& repairing)
       : input_(input), repairing_(repairing), samples_(input.expected->trainer, input.is_deep) {
     Survey survey;
-    formats::RecordReader reader(input.open());
+    formats::RecordReader reader = records_of(input);
     while (const std::optional<Record> record = reader.next()) {
       if (!record->damage) survey.add(*record, formats::parse_example(record->data));
     }
@@ -295,7 +299,7 @@ class Mender {
 
 void repair_records(const Input& input, const Repairing& repairing, io::Sink& sink) {
   Mender mender(input, repairing);
-  formats::RecordReader reader(input.open());
+  formats::RecordReader reader = records_of(input);
   while (const std::optional<Record> record = reader.next()) {
     if (const auto data = mender.mend(*record)) formats::write_record(*data, sink);
   }

@@ -19,7 +19,7 @@ void TensorSummary::add(std::string_view values, DType dtype) {
   if (!is_float(dtype)) return;
   const std::array shape{static_cast<std::int64_t>(values.size() / size_of(dtype))};
   TensorSummary piece;
-  const Stats& found = piece.stats_ = stats({values.data(), dtype, shape});
+  const Stats& found = piece.stats_ = stats({std::to_address(values.begin()), dtype, shape});
   if (found.first_bad >= 0 || std::max(-found.min, found.max) >= kAbsurdWeight) {
     const auto is_ordinary = [&](std::int64_t at) {
       return std::abs(load_element(values.data() + at * size_of(dtype), dtype)) < kAbsurdWeight;

@@ -67,6 +67,7 @@ def test_the_page_of_the_run_has_its_line_and_its_curves(failed):
     page = (failed / "report.html").read_text()
     assert "<mark>probs.log()</mark>" in page
     assert page.count('<figure class="curve">') == 2
+    assert page.count("✕ is NaN or infinite") == 1
 
 
 def test_safetensors_reads_the_real_inputs(capsule):

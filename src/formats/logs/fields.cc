@@ -106,7 +106,7 @@ class Scanner {
   void take_sign(char c) {
     const std::size_t begin = at_++;
     const char next = peek(at_);
-    if (c == ':' || c == '=') {
+    if (c == ':' || c == '=' || (c == '|' && has_words() && is_pair_in_box())) {
       link_ = Link::kMark;
     } else if ((c == '-' || c == '+' || c == '.') && is_digit(next)) {
       take_number(begin);
@@ -115,8 +115,6 @@ class Scanner {
       emit(text(begin, at_));
     } else if (c == '(' && has_words()) {
       take_bracket();
-    } else if (c == '|' && has_words() && is_pair_in_box()) {
-      link_ = Link::kMark;
     } else if (std::string_view("'\"[#\t\r\n").find(c) == std::string_view::npos) {
       forget();
     }
@@ -147,9 +145,9 @@ class Scanner {
     const std::string_view word = text(begin, at_);
     const char next = peek(at_);
     // A bar's title ends with a colon: `loss: nan:  40%|`.
-    const bool is_key = next == '=' || (next == ':' && !(link_ == Link::kMark && has_words()));
+    const bool is_key = next == '=' || (next == ':' && (link_ != Link::kMark || !has_words()));
     if (word == "null" && link_ == Link::kMark) return emit(word);
-    if (is_non_finite(word) && !is_key && !(link_ == Link::kBlank && is_word_next())) {
+    if (is_non_finite(word) && !is_key && (link_ != Link::kBlank || !is_word_next())) {
       return emit(word);
     }
     if (next == '(' && is_wrapper(word)) {

@@ -90,7 +90,9 @@ void MessageList::add_notice(LoggedMessage notice) {
       // Thin out the older half.
       std::size_t seen = 0;
       std::erase_if(notices_, [&](const LoggedMessage& one) {
-        return one.meaning == Meaning::kSaved && ++seen < kMostSaves / 2 && seen % 2 == 0;
+        if (one.meaning != Meaning::kSaved) return false;
+        ++seen;
+        return seen < kMostSaves / 2 && seen % 2 == 0;
       });
     }
     return notices_.push_back(std::move(notice));

@@ -18,7 +18,7 @@ std::string figure(std::string_view kind, std::string_view caption, std::string_
 }
 
 // The plot's box, in a drawing of 400 by 200.
-constexpr double kLeft = 62;
+constexpr double kLeft = 76;
 constexpr double kRight = 390;
 constexpr double kTop = 22;
 constexpr double kBottom = 174;
