@@ -184,7 +184,6 @@ void bind_examination(nb::module_& m) {
       .def_rw("dtype", &Job::dtype)
       .def_rw("batches", &Job::batches)
       .def_rw("has_random_inputs", &Job::has_random_inputs)
-      .def_rw("can_mix_precision", &Job::can_mix_precision)
       .def_rw("fix_path", &Job::fix_path)
       .def_rw("stale_hints", &Job::stale_hints);
   m.def(

@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/whynan)
-write_basic_package_version_file(whynan-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(whynan-config-version.cmake COMPATIBILITY SameMajorVersion)
 
 install(TARGETS whynan_cli)
 install(TARGETS whynan EXPORT whynan-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

@@ -10,7 +10,8 @@ from whynan import _core
 from whynan._boot.facts import encodable
 from whynan._check.lent import lent_readers
 from whynan._check.storage import Storage
-from whynan._run.output import RefusedError, write_text
+from whynan._refusal import RefusedError
+from whynan._run.output import write_text
 
 _STDOUT = 1
 _STDERR = 2

@@ -7,6 +7,8 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <array>
+#include <filesystem>
+#include <map>
 #include <memory>
 
 #include "cli/explain.h"
@@ -96,8 +98,17 @@ std::optional<Reply> check_delivery(const CLI::App& verb, Delivery& delivery) {
       (delivery.html_path.empty() || delivery.html_path.starts_with('-'))) {
     return refusal(fmt::format("--html expects a file name, found '{}'", delivery.html_path));
   }
-  if (!delivery.html_path.empty() && delivery.html_path == delivery.json_path) {
-    return refusal("--html and --json name the same file");
+  std::map<std::filesystem::path, std::string> written;
+  for (const char* flag : {"--html", "--json", "--fix", "--capsule", "--save-state"}) {
+    const CLI::Option* option = verb.get_option_no_throw(flag);
+    if (option == nullptr || option->count() == 0) continue;
+    std::error_code error;
+    const std::filesystem::path given = std::filesystem::absolute(option->results().front(), error);
+    const auto [other, is_new] =
+        written.emplace(std::filesystem::weakly_canonical(given, error), flag);
+    if (!is_new && !error) {
+      return refusal(fmt::format("{} and {} name the same file", other->second, flag));
+    }
   }
   for (std::string& rule : delivery.ignored) {
     if (rule.ends_with('/')) rule.pop_back();

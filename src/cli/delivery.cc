@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cerrno>
 #include <filesystem>
 
 #include "diagnose/conclude.h"
@@ -72,7 +73,9 @@ int deliver(const Delivery& delivery, const std::function<ReportData()>& job) {
     ReportData report = job();
     adjust(delivery, report);
     std::FILE* stream = text_stream(delivery);
-    print(stream, report::to_terminal(report, report::wants_colour(fileno(stream))));
+    const std::string text = report::to_terminal(report, report::wants_colour(fileno(stream)));
+    // A reader that leaves early, as `head` does, has seen what it wanted.
+    if (!print(stream, text) && errno != EPIPE) return refuse("cannot write the report's text");
     if (json_path == "-" && !print(stdout, report::to_json(report))) {
       return refuse("cannot write the report to standard output");
     }
@@ -81,7 +84,8 @@ int deliver(const Delivery& delivery, const std::function<ReportData()>& job) {
       scan::load_images(report);
       io::replace_file(path = delivery.html_path, report::to_html(report));
     }
-    return diagnose::exit_status(report);
+    // There is no script here whose own status could tell of a crash.
+    return verdict_of(report) == Verdict::kFailing ? 1 : diagnose::exit_status(report);
   } catch (const io::WriteError& error) {
     return cannot_write(error);
   } catch (const io::ReadError& error) {

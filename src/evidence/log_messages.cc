@@ -23,8 +23,14 @@ bool is_from_outside(Meaning meaning) {
 bool is_notice(Meaning meaning) { return meaning >= Meaning::kNanNotice; }
 
 const LoggedMessage* LogMessages::primary_error() const {
-  const auto weight = [](const LoggedMessage& error) {
+  const auto interrupt = std::ranges::find_if(errors, [](const LoggedMessage& error) {
+    return error.meaning == Meaning::kInterrupted && !error.is_survived;
+  });
+  const auto weight = [&](const LoggedMessage& error) {
     if (error.is_survived) return 0;
+    // Ctrl-C brings down the workers and threads of its process.
+    if (interrupt != errors.end() && &error > &*interrupt && error.rank == interrupt->rank)
+      return 1;
     if (error.meaning == Meaning::kLauncherReport) return 1;
     // Each of these brings the others about, so the first one counts.
     if (error.meaning == Meaning::kPeerLost || is_from_outside(error.meaning)) return 2;

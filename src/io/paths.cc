@@ -40,9 +40,9 @@ std::vector<fs::path> globbed(const std::string& pattern) {
   return found;
 }
 
-Matches shards_of(const std::string& stem, int count, const std::string& suffix) {
+Matches shards_of(const std::string& stem, int count, const std::string& suffix, int first = 0) {
   Matches matches;
-  for (int index = 0; index < count; ++index) {
+  for (int index = first; index < first + count; ++index) {
     fs::path path = fmt::format("{}-{:05}-of-{:05}{}", stem, index, count, suffix);
     (is_there(path) ? matches.found : matches.missing).push_back(std::move(path));
   }
@@ -60,10 +60,14 @@ std::vector<fs::path> missing_siblings(const std::vector<fs::path>& found) {
     const auto count = shard_count(std::string_view(name).substr(of + 4, 5));
     const std::string stem = name.substr(0, of - 6);
     if (!count || !seen.insert(stem + name.substr(of)).second) continue;
-    const Matches all = shards_of(stem, *count, name.substr(of + 9));
-    // Some writers number their shards from 1.
-    const bool is_from_one = is_there(fmt::format("{}-{:05}{}", stem, *count, name.substr(of)));
-    if (!is_from_one) missing.insert(missing.end(), all.missing.begin(), all.missing.end());
+    const auto has = [&](int index) {
+      return is_there(fmt::format("{}-{:05}{}", stem, index, name.substr(of)));
+    };
+    // Hugging Face numbers its shards from 1.
+    const bool is_of_weights = name.ends_with(".safetensors") || name.ends_with(".bin");
+    const int first = has(*count) || (is_of_weights && !has(0)) ? 1 : 0;
+    const Matches all = shards_of(stem, *count, name.substr(of + 9), first);
+    missing.insert(missing.end(), all.missing.begin(), all.missing.end());
   }
   return missing;
 }

@@ -13,7 +13,6 @@ struct Job {
   DType dtype = DType::kF16;
   int batches = 1;
   bool has_random_inputs = false;
-  bool can_mix_precision = false;
   std::string fix_path{};  // Empty if no repair is wanted.
   // Evidence from the file that its batch-norm statistics were never updated.
   std::vector<std::string> stale_hints{};

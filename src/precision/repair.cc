@@ -60,7 +60,7 @@ std::string obstacle_to(const Job& job, const Plan& plan) {
   if (plan.change.refit_above) {
     return job.has_random_inputs ? "statistics need real data; give some with --input" : "";
   }
-  return job.can_mix_precision ? "" : "only ONNX models can be written in mixed precision";
+  return "";
 }
 
 }  // namespace

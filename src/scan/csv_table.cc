@@ -1,10 +1,13 @@
 #include "scan/csv_table.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
 
 #include "formats/csv_blocks.h"
+#include "formats/logs/metric_files.h"
 #include "io/text.h"
 
 namespace whynan::scan {
@@ -65,6 +68,14 @@ CsvDialect dialect_of(const Input& input) {
     if (text.size() < size) break;
   }
   return dialect.value_or(CsvDialect{});
+}
+
+// A stray quote runs on to the next one, over lines that have a row's delimiters each.
+bool swallows_rows(const CsvRow& row, std::int64_t breaks, const CsvDialect& dialect) {
+  constexpr std::int64_t kFewest = 20;
+  if (breaks < kFewest || dialect.columns.size() < 2) return false;
+  const std::int64_t of_a_row = std::ssize(dialect.columns) - 1;
+  return std::ranges::count(row.raw, dialect.delimiter) == (breaks + 1) * of_a_row;
 }
 
 Place shifted(Place place, std::int64_t lines, std::int64_t records) {
@@ -140,6 +151,7 @@ struct CsvTable::Part {
   formats::CsvBlock block;
   std::vector<ColumnSummary> summaries;
   std::vector<std::pair<MisfitRow, Place>> misfits;
+  std::vector<std::pair<std::int64_t, std::int64_t>> swallowed;  // First and last lines.
   std::optional<io::ReadError> error;
   std::int64_t lines = 0;
   std::int64_t records = 0;
@@ -148,9 +160,13 @@ struct CsvTable::Part {
 void CsvTable::summarise_part(Part& part) const {
   part.summaries.assign(names_.size(), {});
   part.misfits.clear();
+  part.swallowed.clear();
   formats::CsvReader reader = part.block.rows(dialect_);
   try {
     while (const CsvRow* row = reader.next()) {
+      if (swallows_rows(*row, reader.lines_read() - row->line, dialect_)) {
+        part.swallowed.emplace_back(row->line, reader.lines_read());
+      }
       if (const auto misfit = misfit_of(*row)) {
         part.misfits.emplace_back(*misfit, place_of(*row));
         if (!misfit->is_tolerated()) continue;
@@ -184,6 +200,11 @@ void CsvTable::summarise(ColumnScan& columns, Results& results) {
     for (auto& [misfit, place] : part.misfits) {
       results.findings.add(rules::describe_row(misfit, shifted(std::move(place), lines, records)),
                            std::to_string(static_cast<int>(misfit.kind)));
+    }
+    for (const auto& [first, last] : part.swallowed) {
+      results.skipped.push_back(
+          {fmt::format("lines {} to {} of {}", lines + first, lines + last, input_.name),
+           "they look like rows, but two quotes make them one cell", true});
     }
     columns.add_summaries(part.summaries);
     results.items += part.records;
@@ -232,7 +253,9 @@ bool is_csv_table(const Input& input) {
                     {".log", ".out", ".err", ".md", ".rst", ".py", ".sh", ".json", ".jsonl"}))
     return false;
   const auto dialect = formats::sniff_csv(input.text);
-  if (dialect && is_training_log(*dialect)) return false;
+  if (dialect && is_training_log(*dialect) &&
+      !formats::has_clock_of_a_dataset(input.text, *dialect))
+    return false;
   if (has_extension(input, {".csv", ".tsv", ".psv", ".tab"})) return true;
   return dialect && is_plainly_a_table(input, *dialect);
 }

@@ -15,4 +15,6 @@ printf 'a,b\n1,2\n3,inf\n5,6\n' >"$scratch/table.csv"
 diff <("$scratch/build/consumer" "$scratch/table.csv") <(printf 'nan=1 first_bad=2 mean=3\nfailing')
 "$scratch/prefix/bin/whynan" explain >"$scratch/rules"
 grep -q '[a-z]/[a-z]' "$scratch/rules"
+cmake -S . -B "$scratch/lacking" -DCMAKE_DISABLE_FIND_PACKAGE_simdjson=ON &>"$scratch/said" && exit 1
+grep -q 'apt-get install libsimdjson-dev' "$scratch/said"
 echo "find_package(whynan) and the installed binary work"

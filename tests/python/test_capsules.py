@@ -75,15 +75,19 @@ def test_safetensors_reads_the_real_inputs(capsule):
     assert any(np.array_equal(t, np.eye(3)[np.arange(8) % 3]) for t in tensors)
 
 
-def test_an_op_that_is_not_a_plain_tensor_op_is_refused(capsule):
-    changed = _core.Capsule.read(str(capsule))
+@pytest.mark.parametrize(
+    ("framework", "op"), [("torch", "aten.from_file.default"), ("tensorflow", "ReadFile")]
+)
+def test_an_op_that_is_not_a_plain_tensor_op_is_refused(tmp_path, framework, op):
+    capsule = tmp_path / "changed.capsule"
+    changed = _core.Capsule.read(str(STORED / f"{framework}.capsule"))
     ops = changed.ops
-    ops[0].name = "aten.from_file.default"
+    ops[0].name = op
     changed.ops = ops
     changed.write(str(capsule))
     done = whynan_in(capsule.parent, "replay", capsule.name)
     assert done.returncode == 2
-    assert "op 0, aten.from_file.default" in done.stderr
+    assert f"op 0, {op}" in done.stderr
 
 
 def test_a_damaged_capsule_is_refused(capsule):
@@ -94,15 +98,19 @@ def test_a_damaged_capsule_is_refused(capsule):
     assert (done.returncode, "checksum" in done.stderr) == (2, True)
 
 
-def test_what_format_1_stored_opens_whole():
-    text = (STORED / "report.json").read_text()
+@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+def test_what_format_1_stored_opens_whole(framework):
+    text = (STORED / f"{framework}.json").read_text()
     stored = json.loads(text)
     again = json.loads(_core.Report.from_json(text).to_json())
     assert {key: again[key] for key in stored} == stored
-    assert whynan.check(STORED / "torch.capsule").findings == stored["findings"]
+    assert whynan.check(STORED / f"{framework}.capsule").findings == stored["findings"]
 
 
-def test_a_capsule_of_format_1_replays(tmp_path):
-    done = whynan_in(tmp_path, "replay", STORED / "torch.capsule")
+@pytest.mark.parametrize(
+    ("framework", "rule"), [("torch", "log-of-zero"), ("tensorflow", "negative-argument")]
+)
+def test_a_capsule_of_format_1_replays(tmp_path, framework, rule):
+    done = whynan_in(tmp_path, "replay", STORED / f"{framework}.capsule")
     assert done.returncode == 1, done.stderr
-    assert "domain/log-of-zero" in done.stdout
+    assert f"domain/{rule}" in done.stdout

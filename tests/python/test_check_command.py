@@ -38,6 +38,18 @@ def test_exit_status(paths, status):
     assert check(*paths).returncode == status
 
 
+@pytest.mark.parametrize(
+    "error", ["KeyError: 'mask'", "torch.OutOfMemoryError: CUDA out of memory."]
+)
+def test_a_logged_crash_exits_with_one(error):
+    stack = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n'
+    Path("train.log").write_text(f"step 1 loss 2.1\nstep 2 loss 2.0\n{stack}{error}\n")
+    done = subprocess.run(
+        [sys.executable, "-m", "whynan", "check", "train.log"], capture_output=True
+    )
+    assert (done.returncode, b"[error/" in done.stdout) == (1, True)
+
+
 def test_standard_input_and_json_on_standard_output():
     done = check("--json", "-", "-", input=BAD)
     place = json.loads(done.stdout)["findings"][0]["where"][0]

@@ -139,6 +139,7 @@ def test_a_closed_or_full_output_ends_cleanly():
         for output in closed, full:
             done = check("--json", "-", "a.csv", stdout=output)
             assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
+        assert [check("a.csv", stdout=output).returncode for output in (closed, full)] == [0, 2]
 
 
 def has_read(process, size):

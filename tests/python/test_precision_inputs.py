@@ -12,7 +12,7 @@ from PIL import Image
 from whynan._precision.inputs import gather
 from whynan._precision.libraries import load
 from whynan._precision.slots import Slot
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 F32, I64 = np.dtype("float32"), np.dtype("int64")
 VECTOR = [Slot("x", F32, ("batch", 3))]

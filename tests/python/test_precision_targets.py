@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from whynan._precision.libraries import load
 from whynan._precision.targets import check_target
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 MISSING, FORM = "unsupported/missing-op", "unsupported/op-form"
 OPENVINO = pytest.param("openvino", marks=pytest.mark.slow)

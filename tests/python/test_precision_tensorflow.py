@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -232,6 +235,22 @@ def test_no_code_from_a_model_runs(tmp_path):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x, name="own")])
     with pytest.raises(ValueError, match=r"Lambda 'own'.*runs no code"):
         whynan.precision(store(model, tmp_path, "model.keras"))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"module": "keras", "class_name": "layers.TFSMLayer", "config": {}},
+        {"module": "keras", "class_name": "function", "config": "utils.get_file"},
+        {"class_name": "Sequential", "compile_config": {"loss": {"class_name": "__lambda__"}}},
+    ],
+)
+def test_nor_does_code_under_another_name(tmp_path, entry):
+    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
+        config = {"class_name": "Sequential", "config": {"layers": [entry]}}
+        archive.writestr("config.json", json.dumps(config))
+    with pytest.raises(ValueError, match="runs no code"):
+        whynan.precision(tmp_path / "model.keras")
 
 
 def test_damaged_files_are_refused_by_name(tmp_path):

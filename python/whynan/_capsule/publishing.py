@@ -9,7 +9,7 @@ import time
 
 from whynan import _core
 from whynan._boot.facts import encodable
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _HEAD_BYTES = 256
 

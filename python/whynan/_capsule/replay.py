@@ -12,7 +12,7 @@ from typing import Any, Callable, Protocol
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _FRAMEWORKS = ("torch", "tensorflow")
 

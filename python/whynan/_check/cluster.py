@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from whynan._boot.facts import describe_error, encodable
 from whynan._check.worker import run_task
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 # Takes the position of a task, its answer, and why there is none.
 Receive = Callable[[int, bytes, str], None]

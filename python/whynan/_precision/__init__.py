@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from whynan import _core
 from whynan._precision.request import Request
+from whynan._refusal import RefusedError
 from whynan._report import Report
-from whynan._run.output import RefusedError
 
 
 def precision(

@@ -21,7 +21,7 @@ from whynan._precision.values import (
     rounded_inputs,
 )
 from whynan._precision.walk import PlainWalk, Walk
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 # A runtime runs the whole model again for each slice of its tensors.
 _SLICE_BYTES = 128 << 20

@@ -12,7 +12,7 @@ import numpy as np
 from whynan._boot.facts import encodable
 from whynan._precision.graph import Array, Feeds, Graph
 from whynan._precision.input_files import array_names, files_under, is_picture, read_array
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 class Dump:

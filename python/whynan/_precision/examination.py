@@ -15,7 +15,7 @@ from whynan._precision.staging import staging_for
 from whynan._precision.subject import Subject
 from whynan._precision.targets import check_target
 from whynan._precision.values import NARROW_TYPES
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 def carry_out(request: Request) -> _core.Report:
@@ -84,7 +84,6 @@ def _examine(request: Request, graph: Graph) -> _core.Report:
         dtype=dtype,
         batches=len(inputs.batches),
         has_random_inputs=inputs.is_random,
-        can_mix_precision=graph.can_mix_precision,
         fix_path=encodable(request.fix_path),
         stale_hints=list(graph.stale_hints),
     )

@@ -128,10 +128,6 @@ class Graph(ABC):
         """Writes the inference graph with these constants replaced, and loads what it wrote."""
         raise NotImplementedError
 
-    @property
-    def can_mix_precision(self) -> bool:
-        return False
-
     def write_mixed(self, path: str, dtype: str, wide: frozenset[str]) -> Graph:
         """Writes the model in `dtype`, but for the nodes in `wide`, and loads what it wrote."""
         raise NotImplementedError

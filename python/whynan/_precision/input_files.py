@@ -14,7 +14,7 @@ import numpy as np
 from whynan._precision.graph import Array
 from whynan._precision.libraries import load
 from whynan._precision.slots import Feed, Slot
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _PICTURE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")

@@ -14,7 +14,7 @@ from whynan._precision.graph import Array, Graph
 from whynan._precision.input_files import files_under, is_picture, read_arrays, read_picture
 from whynan._precision.random_inputs import random_feed
 from whynan._precision.slots import Feed, Slot, fitted, slots_of
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 # Every activation grows with the batch, and a folder may be a whole data set.
 _MOST_FILES = 64

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _PACKAGES = {"PIL": "pillow", "onnx": "onnx onnxruntime"}
 

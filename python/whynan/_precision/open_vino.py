@@ -12,7 +12,7 @@ from whynan._precision.forms import is_tensorflow
 from whynan._precision.graph import Feeds
 from whynan._precision.libraries import load, silenced
 from whynan._precision.portable import Portable, open_portable
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 # Unless told otherwise, it computes in bfloat16 on a CPU that has it.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32"}

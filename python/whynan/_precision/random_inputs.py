@@ -9,7 +9,7 @@ import numpy as np
 
 from whynan._precision.graph import Array
 from whynan._precision.slots import Feed, Slot
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _BATCH = 2
 _LENGTH = 16

@@ -8,7 +8,7 @@ import numpy as np
 
 from whynan import _core
 from whynan._precision.graph import Array, Graph, InputSpec
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 Feed = dict[str, Array]
 

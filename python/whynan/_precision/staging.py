@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 class Staging:
@@ -35,7 +35,8 @@ def staging_for(destination: str) -> Iterator[Staging | None]:
     if not destination:
         yield None
         return
-    _require_absent(destination)
+    for path in destination, f"{destination}.data":
+        _require_absent(path)
     try:
         home = os.path.dirname(destination) or "."
         with tempfile.TemporaryDirectory(prefix=".whynan-", dir=home) as folder:

@@ -11,7 +11,7 @@ from whynan._precision.rankings import Follower, Leader
 from whynan._precision.refit import refitted_constants
 from whynan._precision.staging import Staging
 from whynan._precision.values import NARROW_TYPES, has_numbers, numbers
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 class Subject:

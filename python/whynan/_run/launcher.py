@@ -13,8 +13,9 @@ from whynan import _boot, _core
 from whynan._boot.facts import encodable
 from whynan._capsule.publishing import publish_capsule, require_capsule_path
 from whynan._options import Options
+from whynan._refusal import RefusedError
 from whynan._run import child
-from whynan._run.output import RefusedError, ReportFiles, require_state_path, write_text
+from whynan._run.output import ReportFiles, require_state_path, write_text
 from whynan._run.results import read_processes
 
 _STDERR = 2

@@ -8,17 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from whynan import _core
+from whynan._refusal import RefusedError
 
 _HEAD_BYTES = 64
-
-
-class RefusedError(Exception):
-    """A job that whynan cannot do, for a reason that the user can put right."""
-
-    def __init__(self, problem: str, hint: str = "") -> None:
-        super().__init__(problem)
-        self.problem = problem
-        self.hint = hint
 
 
 def write_text(descriptor: int, text: str) -> None:

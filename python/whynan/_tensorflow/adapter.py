@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
-import traceback
 import warnings
 from contextlib import nullcontext, suppress
 
@@ -12,6 +10,7 @@ import tensorflow as tf
 
 from whynan import _bad_batch, _core
 from whynan._adapter import Host
+from whynan._announcements import announce_fault, announce_warning, describe_fault
 from whynan._boot.facts import describe_error, encodable
 from whynan._capsule.staging import investigate
 from whynan._core import Damage, Harm
@@ -117,7 +116,7 @@ class TensorFlowAdapter:
         except Exception as fault:
             if not incident.is_certain:
                 raise
-            found = without_repeat(f"whynan had a fault of its own: {_describe_fault(fault)}")
+            found = without_repeat(f"whynan had a fault of its own: {describe_fault(fault)}")
         if found.verdict == "failing":
             _core.add_optimizer_count(found, subject.sighting.step, subject.optimizer_count)
             _bad_batch.keep(subject.batch_as_given)
@@ -148,21 +147,15 @@ class TensorFlowAdapter:
         self._publish()
 
     def _warn(self, warning: _core.Report) -> None:
-        with suppress(OSError, ValueError):
-            print(f"whynan: {_core.findings_text(warning)}", file=sys.stderr, flush=True)
+        announce_warning(warning)
         self._add(warning)
 
     def _on_fault(self, fault: Exception) -> None:
         if self._has_stopped:
             raise fault  # The host's own way of stopping the script.
         self._hooks.is_on = False
-        self._fault = _describe_fault(fault)
+        self._fault = announce_fault(fault)
         with suppress(Exception):
-            print(
-                f"whynan: stopped watching after a fault of its own: {self._fault}. "
-                "Your code is not affected.",
-                file=sys.stderr,
-            )
             self._publish()
 
     def _publish(self) -> None:
@@ -179,14 +172,10 @@ class TensorFlowAdapter:
             why = "they ran eagerly in another thread than the first"
             report.skip("some training steps", why, unchecked=True)
         if self._fault:
-            why = f"whynan had a fault of its own: {self._fault}"
-            report.skip(f"the training from step {watch.steps_done} on", why, unchecked=True)
+            report.skip(
+                f"the training from step {watch.steps_done} on", self._fault, unchecked=True
+            )
         return report
-
-
-def _describe_fault(fault: Exception) -> str:
-    place = traceback.extract_tb(fault.__traceback__)[-1]
-    return f"{describe_error(fault)} ({place.name}, line {place.lineno})"
 
 
 def _damage_of(harm: Harm) -> Damage:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import sys
-import traceback
 from contextlib import nullcontext, suppress
 
 from whynan import _bad_batch, _core
 from whynan._adapter import Host
+from whynan._announcements import announce_fault, announce_warning
 from whynan._boot.facts import describe_error, encodable
 from whynan._core import Damage, Harm
 from whynan._options import current_options
@@ -159,8 +158,7 @@ class TorchAdapter:
 
     def _warn(self, warning: _core.Report) -> None:
         if not self._training.ranks.rank:  # All ranks have the same weights.
-            with suppress(OSError, ValueError):
-                print(f"whynan: {_core.findings_text(warning)}", file=sys.stderr, flush=True)
+            announce_warning(warning)
         self._add(warning)
 
     def _on_fault(self, fault: Exception) -> None:
@@ -170,14 +168,8 @@ class TorchAdapter:
         if is_device_assert(fault) and not self._has_ended:
             self._training.is_device_lost = True  # The script meets it too, at its next call.
             return
-        place = traceback.extract_tb(fault.__traceback__)[-1]
-        self._fault = f"{describe_error(fault)} ({place.name}, line {place.lineno})"
+        self._fault = announce_fault(fault)
         with suppress(Exception):
-            print(
-                f"whynan: stopped watching after a fault of its own: {self._fault}. "
-                "Your code is not affected.",
-                file=sys.stderr,
-            )
             self._publish()
 
     def _publish(self) -> None:
@@ -201,8 +193,7 @@ class TorchAdapter:
             why = "they ran inside a module, a compiled function or another thread"
             report.skip("the losses and backward passes", why, unchecked=True)
         if self._fault:
-            why = f"whynan had a fault of its own: {self._fault}"
-            report.skip(f"the training from step {training.step} on", why, unchecked=True)
+            report.skip(f"the training from step {training.step} on", self._fault, unchecked=True)
         return report
 
 

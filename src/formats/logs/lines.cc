@@ -11,6 +11,7 @@
 namespace whynan::formats {
 namespace {
 
+constexpr std::string_view kNoBreakSpace = "\u00a0";  // In a log that was pasted from a page.
 constexpr std::size_t kLongestFrame = std::size_t{256} << 10;
 constexpr char kEscape = '\x1b';
 
@@ -178,7 +179,8 @@ bool LogLines::next_frame() {
     while (!ends_line && start_ < end_ && buffer_[start_] == '\b') ++start_;
     // Nothing stands between the two bytes of a CRLF, or before the return that starts a bar.
     if (length == 0 && !is_first) continue;
-    frame_ = has_codes ? without_codes(rest.substr(0, length)) : rest.substr(0, length);
+    frame_ = rest.substr(0, length);
+    if (has_codes || frame_.find(kNoBreakSpace) != frame_.npos) frame_ = without_codes(frame_);
     return true;
   }
 }
@@ -193,6 +195,13 @@ std::string_view LogLines::without_codes(std::string_view frame) {
     if (frame.front() == '\t') cleaned_ += '\t';
     frame.remove_prefix(frame.front() == kEscape ? length_of_code(frame) : 1);
   }
+  std::size_t kept = 0;
+  for (std::size_t at = 0; at < cleaned_.size(); ++at) {
+    const bool is_space = std::string_view(cleaned_).substr(at).starts_with(kNoBreakSpace);
+    cleaned_[kept++] = is_space ? ' ' : cleaned_[at];
+    if (is_space) ++at;
+  }
+  cleaned_.resize(kept);
   return cleaned_;
 }
 

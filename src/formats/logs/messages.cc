@@ -97,6 +97,8 @@ std::optional<Meaning> home_made_meaning(std::string_view text, const SignatureM
   if (has_word(before, {"no", "if", "when", "whether", "on", "check", "checking", "without"})) {
     return {};
   }
+  // What a language model was asked, or wrote.
+  if (contains_any(before, {"sample:", "prompt:", "generated:", "completion:"})) return {};
   const std::size_t value = after.find_first_not_of("s:=? ");
   const std::string_view answer = std::string_view(after).substr(std::min(value, after.size()));
   if (answer.starts_with("false") || answer.starts_with('0')) return {};

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "formats/csv.h"
 #include "formats/logs/metric_name.h"
 #include "formats/logs/text_log.h"
 #include "io/source.h"
@@ -21,5 +22,7 @@ LogRead read_metric_table(io::SourcePtr text, std::string_view head, std::string
 // `trainer_state.json`, any other list of records, or the lists of a Keras `History`.
 bool is_metric_json(std::string_view head);
 LogRead read_metric_json(io::SourcePtr text, std::string_view head);
+// Whether its `step` is shared by many rows, as the hour of a transaction is.
+bool has_clock_of_a_dataset(std::string_view head, const CsvDialect& dialect);
 
 }  // namespace whynan::formats

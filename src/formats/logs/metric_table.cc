@@ -29,6 +29,11 @@ struct Layout {
   Column value{};
 };
 
+// `train_mse`, in a table that calls nothing a loss.
+bool is_error_of_a_split(const MetricName& name) {
+  return name.may_be_loss && name.split != Split::kUnstated;
+}
+
 bool is_loss(const MetricName& name) {
   return name.kind == NameKind::kMetric && name.measure == Measure::kLoss;
 }
@@ -64,8 +69,10 @@ std::optional<Layout> layout_of(std::string_view head, std::string_view file_nam
     layout.names[*layout.value] = classify_name(name);
     return layout;
   }
-  if (has_split_names || std::ranges::any_of(layout.names, is_loss)) return layout;
-  return {};
+  const bool has_loss = has_split_names || std::ranges::any_of(layout.names, is_loss) ||
+                        std::ranges::any_of(layout.names, is_error_of_a_split);
+  if (!has_loss || has_clock_of_a_dataset(head, layout.dialect)) return {};
+  return layout;
 }
 
 class TableReader {
@@ -88,6 +95,8 @@ class TableReader {
       return add_cell(row, *layout_.value, names_.of(tag), tag);
     }
     note_gaps(row);
+    // In an outer join, the row of an evaluation repeats the step, with NaN for all else.
+    is_evaluation_row_ = step && step == std::exchange(last_step_, step) && has_evaluation(row);
     for (std::size_t column = 0; column < layout_.names.size(); ++column) {
       add_cell(row, column, layout_.names[column], layout_.dialect.columns[column].name);
     }
@@ -124,6 +133,15 @@ class TableReader {
     return parsed ? std::optional(parsed->value) : std::nullopt;
   }
 
+  bool has_evaluation(const CsvRow& row) const {
+    for (std::size_t column = 0; column < layout_.names.size(); ++column) {
+      if (layout_.names[column].split == Split::kEvaluation &&
+          std::isfinite(number(row, column).value_or(NAN)))
+        return true;
+    }
+    return false;
+  }
+
   void add_cell(const CsvRow& row, std::size_t column, MetricName name, std::string_view spelling) {
     if (name.kind != NameKind::kMetric) return;
     auto value = number(row, column);
@@ -131,7 +149,8 @@ class TableReader {
         text(row, column).empty()) {
       value = std::numeric_limits<double>::quiet_NaN();
     }
-    if (!value) return;
+    if (!value || (is_evaluation_row_ && std::isnan(*value) && name.split != Split::kEvaluation))
+      return;
     if (name.split == Split::kUnstated) name.split = split_of_word(text(row, layout_.split));
     const CsvCell& cell = row.cells[column];
     recorder_.add(
@@ -142,11 +161,40 @@ class TableReader {
   MetricNames names_;
   CurveRecorder recorder_;
   std::int32_t epoch_ = LogMoment::kUnknown;
+  std::optional<double> last_step_;
+  bool is_evaluation_row_ = false;
   bool is_sparse_ = false;
   bool are_gaps_nan_ = false;
 };
 
 }  // namespace
+
+bool has_clock_of_a_dataset(std::string_view head, const CsvDialect& dialect) {
+  constexpr std::size_t kRowsOfOneStep = 8;
+  const auto has = [&](std::initializer_list<std::string_view> parts) {
+    return std::ranges::any_of(dialect.columns, [&](const CsvColumn& column) {
+      return contains_any(io::lower_case(column.name), parts);
+    });
+  };
+  const auto step = std::ranges::find(dialect.columns, "step", &CsvColumn::name);
+  if (step == dialect.columns.end() ||
+      has({"epoch", "rank", "train", "val_", "lr", "tag", "run", "seed"}))
+    return false;
+  const auto column = static_cast<std::size_t>(step - dialect.columns.begin());
+  CsvReader reader(io::open_memory(head), dialect);
+  std::size_t rows = 0, changes = 0;
+  std::string last;
+  try {
+    while (const CsvRow* row = reader.next()) {
+      ++rows;
+      if (column >= row->cells.size() || row->cells[column].text == last) continue;
+      last = row->cells[column].text;
+      ++changes;
+    }
+  } catch (const io::ReadError&) {  // NOLINT(bugprone-empty-catch): the head may end in quotes.
+  }
+  return rows > kRowsOfOneStep * changes;
+}
 
 bool is_metric_table(std::string_view head, std::string_view file_name) {
   const auto layout = layout_of(head, file_name);

@@ -44,6 +44,34 @@ Mark zero_for_good(const Curve& curve) {
   return before == curve.points.rbegin() ? Mark{} : Mark{&curve, &*before.base()};
 }
 
+// A logger may write NaN for what it measures only at every few records.
+bool is_taken_at_intervals(const Curve& curve) {
+  const FiniteSeries finite = finite_before(curve, kEndOfTime);
+  if (finite.marks.size() < 2) return false;
+  const std::int64_t first = finite.marks[0].point->index;
+  const std::int64_t period = finite.marks[1].point->index - first;
+  return period > 1 &&
+         std::ranges::all_of(
+             curve.points,
+             [&](const CurvePoint& point) {
+               const bool is_due = point.index >= first && (point.index - first) % period == 0;
+               const bool is_last = point.index + 1 == curve.count;
+               return std::isfinite(point.value) ? is_due || is_last
+                                                 : !is_due && std::isnan(point.value);
+             }) &&
+         first <= period;
+}
+
+// A sum over the steps so far only ever rises, by no more than it did at first.
+bool is_running_sum(const Curve& curve) {
+  const auto per_record = [](const CurvePoint& point) {
+    return point.value / static_cast<double>(point.index + 1);
+  };
+  return curve.non_finite == 0 && std::ranges::is_sorted(curve.points, {}, &CurvePoint::value) &&
+         curve.points.size() > 2 && curve.points[1].value > 1.3 * curve.points[0].value &&
+         per_record(curve.points.back()) < 2 * per_record(curve.points[2]);
+}
+
 class Judge {
  public:
   Judge(const RunLog& log, const Attempt& attempt, const Halt* halt)
@@ -252,7 +280,7 @@ class Judge {
   }
 
   bool judge_lasting_climb() {
-    if (!course_.loss) return false;
+    if (!course_.loss || is_running_sum(*course_.loss)) return false;
     const auto lasting = course_.loss->is_total || losses_.size() == 1
                              ? lasting_climb(*course_.loss, gradient_)
                              : std::nullopt;
@@ -279,7 +307,7 @@ class Judge {
 
   bool judge_evaluation() {
     const Mark first = evaluation_ ? first_non_finite(*evaluation_) : Mark{};
-    if (!first) return false;
+    if (!first || is_taken_at_intervals(*evaluation_)) return false;
     course_.for_good = non_finite_for_good(*evaluation_);
     // The best so far starts at infinity, under many a name.
     if (!course_.for_good && first.point->index == 0 && evaluation_->non_finite == 1) return false;
@@ -303,6 +331,10 @@ class Judge {
     // A loss that is printed with few digits may well converge to 0.
     const Mark before = last_finite_before(*course_.loss, zero.tick());
     if (before && std::abs(before.value()) < 0.05) return false;
+    // A policy's loss may be 0 by construction, while its gradient is not.
+    const Mark gradient = gradient_ ? mark_at(*gradient_, zero.tick()) : Mark{};
+    if (!before && gradient && std::isfinite(gradient.value()) && gradient.value() > 0)
+      return false;
     course_.shape = before ? CurveShape::kSudden : CurveShape::kFromStart;
     course_.first_bad = zero;
     course_.is_filtered = true;

@@ -68,7 +68,7 @@ bool are_of_ranks(std::string a, std::string b) {
   const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
   std::erase_if(a, is_digit);
   std::erase_if(b, is_digit);
-  return a == b && contains_any(a, {"rank", "worker", "attempt_", "node"});
+  return a == b && contains_any(a, {"rank", "worker", "attempt_", "node", "gpu", "proc"});
 }
 
 }  // namespace
@@ -94,6 +94,10 @@ bool fail_at_other_steps(const Course& a, const Course& b) {
 bool are_one_run(const Course& a, const Course& b) {
   if (a.log == b.log) return false;
   if (are_of_ranks(a.log->file, b.log->file)) return true;
+  const auto rank_of = [](const Course& it) {
+    return it.loss ? it.loss->points.back().when.rank : -1;
+  };
+  if (std::min(rank_of(a), rank_of(b)) >= 0 && rank_of(a) != rank_of(b)) return true;
   // Standard error, or the event file of the validation.
   if (!a.loss || !b.loss) return a.loss || b.loss || a.shape == b.shape;
   if (sort_of(a) != sort_of(b)) return a.shape == b.shape || !have_equal_curves(a, b);

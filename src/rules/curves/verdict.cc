@@ -188,10 +188,18 @@ CurveVerdict same_step_verdict(const Failures& group) {
   finding.rule = "input/same-step";
   finding.role = Role::kCause;
   finding.confidence = are_equal && rates.size() < 2 ? Confidence::kPossible : Confidence::kLikely;
-  finding.message = fmt::format(
-      "{} fail at the same step, {}: the batch there is at fault", listed(std::move(names)),
-      first.onset ? when_of(first, first.onset.when())
-                  : "the one after " + when_of(first, first.last_good.when()));
+  const std::string subject = listed(std::move(names));
+  finding.message =
+      fmt::format("{} fail at the same step, {}: the batch there is at fault", subject,
+                  first.onset ? when_of(first, first.onset.when())
+                              : "the one after " + when_of(first, first.last_good.when()));
+  constexpr std::int64_t kSparse = 100;
+  if (first.loss && logging_interval(*first.loss) > kSparse && first.last_good && !first.halt) {
+    finding.confidence = Confidence::kPossible;
+    finding.message =
+        fmt::format("{} fail between the same two records, after {}: a batch there may be at fault",
+                    subject, when_of(first, first.last_good.when()));
+  }
   const std::string why =
       rates.size() > 1
           ? fmt::format(

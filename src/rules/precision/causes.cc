@@ -254,10 +254,8 @@ Finding finding_of(const precision::Cause& cause, const precision::Diagnosis& di
                              counted(cause.suspect.nodes.size(), "node"),
                              has_others ? " as well" : "", percent(diagnosis.error))});
   if (job.fix_path.empty()) {
-    finding.fixes.insert(
-        finding.fixes.begin(),
-        {job.can_mix_precision ? "Keep these nodes in float32: `--fix OUT.onnx` writes that model."
-                               : "Keep these nodes in float32."});
+    finding.fixes.insert(finding.fixes.begin(),
+                         {"Keep these nodes in float32: `--fix OUT` writes that model."});
   }
   finding.facts.emplace_back("dtype", std::string(scene.type()));
   finding.facts.emplace_back("output_error", outcome.error);

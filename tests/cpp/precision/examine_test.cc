@@ -89,7 +89,7 @@ TEST(Examine, BlamesOnlyWhatPassesTheRange) {
 TEST(Examine, PublishesOnlyAFileThatWasSeenToWork) {
   for (const bool spoils_file : {false, true}) {
     LogOfExp model(12, spoils_file);
-    const ReportData report = examine(model, {.can_mix_precision = true, .fix_path = "out.onnx"});
+    const ReportData report = examine(model, {.fix_path = "out.onnx"});
     EXPECT_EQ(model.is_published(), !spoils_file);
     EXPECT_EQ(report.findings.at(0).fixes.at(0).verified, !spoils_file);
     EXPECT_EQ(report.skipped.size(), spoils_file ? 1U : 0U);

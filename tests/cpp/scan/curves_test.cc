@@ -184,6 +184,23 @@ TEST(Curves, TellsShapesApart) {
        "cause label/one-loss-term"},
       {"x.NanLossDuringTrainingError: NaN loss during training.\n",
        "symptom input/nan-without-history"},
+      {log_of(with_validation, calm, [](int at) { return at % 5 == 0 ? calm(at) : kNan; }),
+       "healthy"},
+      {log_of(with_validation, calm,
+              [](int at) { return at % 5 == 0 && at < kBad ? calm(at) : kNan; }),
+       "cause input/nan-in-evaluation at 1"},
+      {log_of([](int at) { return 2.3 * at; }), "healthy"},
+      {log_of(with_norm, from(1, 0), calm), "healthy"},
+      {log_of("step\u00a0{0}\u00a0loss\u00a0{1}\n", sudden, calm), "cause input/sudden-nan at 70"},
+      {"epoch,train_mse,val_mse\n" + log_of("{0},{1},\n", calm, calm), "healthy"},
+      {"step,loss,val_loss\n" + log_of("{0},{1},NaN\n{0},NaN,{2}\n", calm, calm), "healthy"},
+      {"step,amount,loss_amount\n" + log_of("3,{1},{2}\n", sudden, calm),
+       "cause input/missing-cell, warning input/constant-column"},
+      {log_of(calm) + "Traceback (most recent call last):\n  File \"a.py\", line 9, in "
+                      "<module>\nKeyboardInterrupt\n"
+                      "RuntimeError: DataLoader worker (pid 1) is killed by signal: Terminated.\n",
+       "healthy"},
+      {log_of(calm) + "Sample: it says loss is nan, what now?\n", "healthy"},
       {"INFO starting\nINFO step 1 done\n", "incomplete"},
   };
   for (std::size_t index = 0; index < cases.size(); ++index) {
@@ -255,6 +272,15 @@ TEST(Curves, ComparesRuns) {
   EXPECT_THAT(notes_of(both(failing_at(70, 1), failing_at(70, 1))), HasSubstr("also in: b.log"));
   EXPECT_THAT(notes_of(both(failing_at(70, 1), failing_at(90, 2))),
               HasSubstr("they fail at different steps: a.log at step 70 and b.log at step 90"));
+
+  const Series doubled = [](int at) { return 2 * sudden(at); };
+  EXPECT_EQ(outcome_of(both(log_of("[rank0]: step {} loss {}\n", sudden, calm),
+                            log_of("[rank1]: step {} loss {}\n", doubled, calm))),
+            "cause input/sudden-nan at 70");
+  const ReportData sparse = both(log_of("step {}000 loss {}\n", sudden, calm),
+                                 log_of("step {}000 loss {}\n", doubled, calm));
+  EXPECT_EQ(sparse.findings.at(0).confidence, Confidence::kPossible);
+  EXPECT_THAT(sparse.findings.at(0).message, HasSubstr("after step 69000"));
 
   const std::string first = log_of(sudden, 75);
   EXPECT_EQ(outcome_of(check_text(first + log_of(calm, kSteps, 51))),

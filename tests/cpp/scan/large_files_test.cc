@@ -10,6 +10,7 @@
 #include "formats/example.h"
 #include "formats/tfrecord.h"
 #include "io/idle_cores.h"
+#include "io/paths.h"
 #include "report/json.h"
 #include "scan/scan.h"
 #include "scan_support.h"
@@ -99,6 +100,29 @@ TEST(LargeTable, FaultsKeepTheirLinesAndRecords) {
   }
   EXPECT_THAT(records, ::testing::UnorderedElementsAre(70'000, 120'000, 150'000, 199'999));
   EXPECT_EQ(report.files.value_or(std::vector<FilesRead>()).at(0).items, 200'000);
+}
+
+TEST(LargeTable, RowsBetweenStrayQuotesAreNotPassedOver) {
+  const Scratch scratch;
+  std::string text = "note,x\n";
+  for (int line = 2; line < 300; ++line) {
+    text += fmt::format("{},{}.5\n",
+                        line == 100   ? "\"open"
+                        : line == 200 ? "shut\""
+                                      : "word",
+                        line);
+  }
+  const ReportData report = check_both_ways("t.csv", text);
+  EXPECT_EQ(verdict_of(report), Verdict::kIncomplete);
+  EXPECT_EQ(report.skipped.at(0).what, "lines 100 to 200 of t.csv");
+}
+
+TEST(Shards, ASetMayBeNumberedFromOne) {
+  const Scratch scratch;
+  for (const char* name : {"a-00001-of-00003", "a-00003-of-00003", "b-00001-of-00002.bin"})
+    write_file(name, "");
+  EXPECT_THAT(io::expand("a-*").missing, ElementsAre("a-00002-of-00003"));
+  EXPECT_THAT(io::expand("b-*").missing, ElementsAre("b-00002-of-00002.bin"));
 }
 
 TEST(LargeRecords, FaultsKeepTheirRecords) {

@@ -13,7 +13,7 @@ from whynan._precision.onnx.file import onnx
 from whynan._precision.onnx.graph import OnnxGraph
 from whynan._precision.onnx.kernels import reason_of, session_of, thread_count
 from whynan._precision.onnx.tidy import remove
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 class OnnxRuntime:

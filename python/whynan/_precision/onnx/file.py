@@ -11,7 +11,7 @@ import numpy as np
 
 from whynan._precision.graph import Array
 from whynan._precision.libraries import load
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 onnx = load("onnx")
 

@@ -37,11 +37,11 @@ from whynan._precision.onnx.file import (
 )
 from whynan._precision.onnx.kernels import Kernels
 from whynan._precision.onnx.mixing import MIXED_MARK, is_added_cast, write_mixed
-from whynan._precision.onnx.shapes import shape_nodes
 from whynan._precision.onnx.tidy import Names, reads_of, tensor_names, tidied, upgraded
 from whynan._precision.onnx.types import has_narrow_types, types_in
 from whynan._precision.onnx.writer import Writer
-from whynan._run.output import RefusedError
+from whynan._precision.shapes import shape_nodes
+from whynan._refusal import RefusedError
 
 _BFLOAT16_OPSET = 22
 _OWN_STATISTICS = "it normalises with the statistics of each batch, and not with stored ones"
@@ -110,10 +110,6 @@ class OnnxGraph(Graph):
         with Writer(self.path, self.model, self._constants, path) as writer:
             writer.copy_graph(self._by_name, constants)
         return load(path)
-
-    @property
-    def can_mix_precision(self) -> bool:
-        return True
 
     def write_mixed(self, path: str, dtype: str, wide: frozenset[str]) -> Graph:
         written = self._write_mixed(path, dtype, wide)

@@ -10,7 +10,7 @@ import numpy as np
 
 from whynan._precision.libraries import load
 from whynan._precision.onnx.file import array_of, bodies_of, graphs_in, onnx
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _PLAIN_CONSTANTS = {"float": np.float32, "int": np.int64, "string": object}
 

@@ -19,7 +19,7 @@ from whynan._precision.onnx.file import (
 )
 from whynan._precision.onnx.tidy import remove
 from whynan._precision.onnx.types import type_error, types_in
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 # A runtime needs shapes and axes in the model's own file.
 _SMALLEST_EXTERNAL = 1024

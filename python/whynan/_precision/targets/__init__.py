@@ -8,7 +8,7 @@ from whynan import _core
 from whynan._boot.facts import encodable
 from whynan._precision.portable import open_portable
 from whynan._precision.targets import lite, onnx_runtime, open_vino
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _TARGETS = {"onnxruntime": onnx_runtime.ask, "openvino": open_vino.ask, "tflite": lite.ask}
 

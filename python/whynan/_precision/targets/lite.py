@@ -8,7 +8,7 @@ from typing import Any
 from whynan._core import Support
 from whynan._precision.libraries import load, silenced
 from whynan._precision.portable import Portable
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _NO_KERNEL = re.compile(r"neither a custom op nor a flex op")
 _RARE_TYPE = re.compile(r": \([^)]*[<x](f64|b?f16|ui16|ui32|ui64)>")

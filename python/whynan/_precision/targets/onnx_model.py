@@ -12,7 +12,7 @@ from whynan import _core
 from whynan._precision.libraries import load
 from whynan._precision.onnx.file import bodies_of, graphs_in, onnx, read_model
 from whynan._precision.portable import Portable
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention")
 

@@ -8,7 +8,7 @@ from typing import Any
 from whynan._core import Support
 from whynan._precision.libraries import load
 from whynan._precision.portable import Portable
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _UNKNOWN_OP = re.compile(r"is not a registered function/op|No Op registered for")
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|Type Error|Exception during initialization")

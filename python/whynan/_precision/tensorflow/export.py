@@ -11,7 +11,7 @@ from whynan._precision.graph import Feeds
 from whynan._precision.libraries import load
 from whynan._precision.tensorflow.flat import Flat
 from whynan._precision.tensorflow.ops import BRANCHES, LOOPS, Op, definition, expanded, split, tf
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 def frozen(flat: Flat, outputs: Sequence[str], replaced: Feeds | None = None) -> Any:

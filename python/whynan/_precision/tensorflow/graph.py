@@ -22,7 +22,7 @@ from whynan._precision.graph import (
     with_lifetimes,
 )
 from whynan._precision.libraries import silenced
-from whynan._precision.onnx.shapes import shape_nodes
+from whynan._precision.shapes import shape_nodes
 from whynan._precision.tensorflow import norms
 from whynan._precision.tensorflow.export import frozen, serialised
 from whynan._precision.tensorflow.flat import Flat, branch_taken
@@ -44,7 +44,7 @@ from whynan._precision.tensorflow.ops import (
     split,
     tf,
 )
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 from whynan._tensorflow.op_table import LAYOUT_INPUTS, op_class, roles
 
 _MOST_ITERATIONS = 100_000
@@ -137,10 +137,6 @@ class TensorFlowGraph(Graph):
 
     def write_with_constants(self, path: str, constants: Feeds) -> Graph:
         return self._written(path, frozen(self.flat, self.outputs, constants))
-
-    @property
-    def can_mix_precision(self) -> bool:
-        return True
 
     def write_mixed(self, path: str, dtype: str, wide: frozenset[str]) -> Graph:
         narrow = (tf.float16 if dtype == "fp16" else tf.bfloat16).as_datatype_enum

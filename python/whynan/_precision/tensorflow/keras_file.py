@@ -16,7 +16,7 @@ from typing import Any
 from whynan._precision.libraries import load
 from whynan._precision.tensorflow.ops import canonical, tf
 from whynan._precision.tensorflow.stored import Stored
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _EXPORT = "load the model with your own code, call `model.export(FOLDER)`, and check that folder"
 # These hold code, or load another file that does. Not every version's safe mode stops them all.
@@ -60,14 +60,15 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
     if isinstance(config, dict):
         if "class_name" in config:
             yield config
-        # The loss and the optimizer are never built.
-        config = [value for key, value in config.items() if key != "compile_config"]
+        config = list(config.values())
     if isinstance(config, list):
         for item in config:
             yield from _objects(item)
 
 
 def _refuse_code(path: str, config: Any) -> None:
+    if isinstance(config, dict):  # The outermost model's loss and optimizer are never built.
+        config = {**config, "compile_config": None}
     for entry in _objects(config):
         kind, module, settings = entry["class_name"], entry.get("module"), entry.get("config")
         if kind in _READERS:
@@ -76,7 +77,9 @@ def _refuse_code(path: str, config: Any) -> None:
                 "save the part of the model that takes ids",
             )
         is_foreign = module is not None and not _OWN_MODULE.fullmatch(str(module))
-        if kind in _CARRIERS or is_foreign:
+        # Keras joins the module and the name with a dot, so a dotted name leads elsewhere.
+        is_dotted = "." in str(settings if kind == "function" else kind)
+        if kind in _CARRIERS or is_foreign or is_dotted:
             name = settings.get("name") if isinstance(settings, dict) else settings
             raise RefusedError(
                 f"'{path}' holds the {kind} '{name}', which needs code that is not Keras's own, "

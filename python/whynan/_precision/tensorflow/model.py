@@ -16,7 +16,7 @@ from whynan._precision.tensorflow.keras_file import read_keras
 from whynan._precision.tensorflow.ops import AttrValue, Op, canonical, split, tf
 from whynan._precision.tensorflow.stored import Stored, read_stored
 from whynan._precision.tensorflow.variables import restore
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _PIPELINES = re.compile(r"IteratorGetNext\w*|QueueDequeue\w*")
 

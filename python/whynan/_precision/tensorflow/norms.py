@@ -11,7 +11,7 @@ from whynan._precision.graph import Array
 from whynan._precision.tensorflow.flat import Flat
 from whynan._precision.tensorflow.ops import Op, in_order, split
 from whynan._precision.tensorflow.stored import Stored
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _TRANSPARENT = ("Identity", "Reshape", "Cast", "ExpandDims", "Squeeze", "StopGradient")
 _ARITHMETIC = ("Add", "AddV2", "Sub", "Mul", "Maximum", "Minimum", "Relu")

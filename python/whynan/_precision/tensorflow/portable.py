@@ -16,7 +16,7 @@ from whynan._precision.tensorflow.export import bodies, frozen, serialised
 from whynan._precision.tensorflow.flat import Flat
 from whynan._precision.tensorflow.model import Model, make_input
 from whynan._precision.tensorflow.ops import AttrValue, Op, is_foreign, split, tf
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 class PortableGraph(Portable):

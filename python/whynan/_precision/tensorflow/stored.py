@@ -16,7 +16,7 @@ from whynan._precision.forms import SAVED_MODEL, TEXT_GRAPH, meta_file_of
 from whynan._precision.graph import Array
 from whynan._precision.libraries import load
 from whynan._precision.tensorflow.ops import canonical, tf
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 _OP_NAME = re.compile(r"[\w>.]+", re.ASCII)
 _NODE_NAME = re.compile(r"[^\s:^]+")

@@ -12,7 +12,7 @@ from whynan._precision.graph import Array
 from whynan._precision.tensorflow.flat import VARIABLES, Flat
 from whynan._precision.tensorflow.ops import Op, split, tf
 from whynan._precision.tensorflow.stored import Stored
-from whynan._run.output import RefusedError
+from whynan._refusal import RefusedError
 
 
 def restore(flat: Flat, stored: Stored) -> None:
