@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "finding/names.h"
 
@@ -76,7 +77,9 @@ std::string describe(const Place& place, const Place& known) {
 
 std::string text_of(const Fact& fact) {
   if (const auto* text = std::get_if<std::string>(&fact)) return *text;
-  if (const auto* number = std::get_if<double>(&fact)) return fmt::format("{:.4g}", *number);
+  if (const auto* number = std::get_if<double>(&fact)) {
+    return std::isnan(*number) ? "nan" : fmt::format("{:.4g}", *number);  // Never "-nan".
+  }
   if (const auto* holds = std::get_if<bool>(&fact)) return *holds ? "yes" : "no";
   return std::to_string(std::get<std::int64_t>(fact));
 }

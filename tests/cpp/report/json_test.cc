@@ -73,7 +73,7 @@ class RandomReports {
                                        text(),
                                        static_cast<double>(below(3)),
                                        -kInfinity,
-                                       std::nan(""),
+                                       flip() ? std::nan("") : -std::nan(""),
                                        std::bit_cast<double>(engine_())};
     return facts.at(below(facts.size()));
   }
