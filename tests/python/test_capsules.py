@@ -67,7 +67,7 @@ def test_the_page_of_the_run_has_its_line_and_its_curves(failed):
     page = (failed / "report.html").read_text()
     assert "<mark>probs.log()</mark>" in page
     assert page.count('<figure class="curve">') == 2
-    assert page.count("✕ is NaN or infinite") == 1
+    assert page.count('<path class="gap" d="M') == 1  # The loss of the bad step.
 
 
 def test_safetensors_reads_the_real_inputs(capsule):
