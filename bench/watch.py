@@ -6,6 +6,7 @@ the machine's speed hits them alike. After each turn the plain and the watched l
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from rows import pinned, print_row, ratios
 
 TURNS = 40
 WARM_UP_TURNS = 5
+# Whether glibc gives a step's memory back differs from process to process, and is worth 10%.
+STEADY_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 class Loop(NamedTuple):
@@ -53,12 +56,18 @@ def measure(loop: Loop) -> None:
     file, peer = FRAMEWORKS[loop.framework]
     script = [str(Path(__file__).with_name(file)), loop.name]
     ways = (script, ["-m", "whynan", "run", *script], [*script, "--peer"])
+    settings = {**os.environ, **STEADY_ALLOCATOR}
     pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
     with pinned(1), ExitStack() as stack:
         runs = [
             stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, *way], stdin=pipe, stdout=pipe, stderr=quiet, text=True
+                    [sys.executable, *way],
+                    stdin=pipe,
+                    stdout=pipe,
+                    stderr=quiet,
+                    text=True,
+                    env=settings,
                 )
             )
             for way in ways

@@ -28,6 +28,9 @@ Tensor = Any
 Attributes = dict[str, Any]
 Kept = TypeVar("Kept")
 
+_wrap_ops = getattr(pywrap_tfe, "TFE_ContextSetRunEagerOpAsFunction", lambda *_: None)
+_ARE_OPS_WRAPPED = getattr(context, "run_eager_op_as_function_enabled", lambda: True)()
+
 
 class _Thread(threading.local):
     is_aside = False
@@ -86,9 +89,15 @@ def read_variables(handles: Sequence[Tensor], types: Sequence[int]) -> list[Tens
         return []
     count = len(handles)
     attributes = ("N", count, "dtypes", types)
-    values: list[Tensor] = execute.quick_execute(
-        "_ReadVariablesOp", count, handles, attributes, context.context()
-    )
+    eager = context.context()
+    # TensorFlow wraps each eager op in a function, which takes as long again as this op.
+    _wrap_ops(eager._handle, False)
+    try:
+        values: list[Tensor] = execute.quick_execute(
+            "_ReadVariablesOp", count, handles, attributes, eager
+        )
+    finally:
+        _wrap_ops(eager._handle, _ARE_OPS_WRAPPED)
     return values
 
 
