@@ -9,7 +9,8 @@ import importlib
 PARTS = {
     **{name: (name, "main") for name in ("watch", "diagnosis", "stats")},
     **{
-        name: ("scans", name) for name in ("checkpoint", "records", "coco", "table", "log", "start")
+        name: ("scans", name)
+        for name in ("checkpoint", "records", "coco", "validator", "table", "log", "start")
     },
 }
 

@@ -142,10 +142,14 @@ def coco() -> None:
             at_most=0.25,
         )
         scaling("coco", path, rule)
-        ours, validated = race(
-            partial(whynan, path, rule), partial(peer, "datumaro", path), rounds=1
-        )
-        compare("  Datumaro's validator / whynan", validated, ours, at_least=50)
+
+
+def validator() -> None:
+    with made("coco", "instances_train.json", 0.1) as path:
+        (path.parents[1] / "images" / "train").mkdir(parents=True)  # Datumaro insists on it.
+        ways = partial(whynan, path, "label/swapped-corners"), partial(peer, "datumaro", path)
+        ours, validated = race(*ways, rounds=2)
+        compare("a tenth of that COCO file: Datumaro / whynan", validated, ours, at_least=50)
 
 
 def table() -> None:
