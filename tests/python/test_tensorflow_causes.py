@@ -1,5 +1,7 @@
 """One real failure of each kind, with its place and its verified fix."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ from tensorflow_support import (
     table,
     tape_loop,
 )
+from whynan._tensorflow.hooks import Hooks
+from whynan._tensorflow.variables import EagerStore
 
 
 def line_of(fix):
@@ -276,3 +280,16 @@ def test_a_batch_of_one_is_cured_by_another_sample():
         lambda: tape_loop(dense_network(), dataset, wrap=eager), "input/non-finite", sample=4
     )
     assert fix["text"] == "Leave out sample 4."
+
+
+def test_a_variable_that_is_collected_during_a_step_is_no_fault():
+    hooks = Hooks(pytest.fail)
+    try:
+        store, variable = EagerStore(hooks), tf.Variable(1.0)
+        key = variable.handle._id
+        assert key in store
+        del variable
+        gc.collect()
+        assert (store.describe(key).is_trainable, store.read([key])) == (False, {})
+    finally:
+        hooks.remove()

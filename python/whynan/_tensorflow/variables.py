@@ -98,7 +98,9 @@ class EagerStore:
 
     def describe(self, key: Key) -> Variable:
         if key not in self._known:
-            variable: Any = self._variables[key]()
+            variable = self._find(key)
+            if variable is None:  # The collector may take one at any moment.
+                return Variable("a deleted variable", is_trainable=False, is_float=False)
             name, is_float = variable.name.removesuffix(":0"), variable.dtype.is_floating
             self._known[key] = Variable(name, variable.trainable and is_float, is_float)
         return self._known[key]
@@ -130,4 +132,4 @@ class EagerStore:
 
     def _find(self, key: Key) -> Any:
         reference = self._variables.get(key)
-        return reference and reference()
+        return None if reference is None else reference()
