@@ -26,7 +26,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Kind = io::ReadError::Kind;
-using io::PlainFile;
 
 // A checkpoint's pickle is small, so a larger one holds samples.
 constexpr std::uint64_t kListingMemory = 1 << 27;

@@ -203,11 +203,12 @@ class Discovery {
   }
 
   void add_file(const fs::path& path, bool is_named, Purpose purpose, const File* governor) {
-    const auto size = static_cast<std::int64_t>(io::size_of(path));
-    const auto [known, is_new] = by_identity_.try_emplace(identity_of(path));
-    if (is_new) {
-      known->second = &scan_.files.emplace_back(
-          File{.input = {.path = path, .name = io::shown(path), .size = size}});
+    const std::string identity = identity_of(path);
+    auto known = by_identity_.find(identity);
+    if (known == by_identity_.end()) {
+      const auto size = static_cast<std::int64_t>(io::size_of(path));
+      scan_.files.push_back({.input = {.path = path, .name = io::shown(path), .size = size}});
+      known = by_identity_.emplace(identity, &scan_.files.back()).first;
     }
     File& file = *known->second;
     file.input.is_named = file.input.is_named || is_named;

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import whynan
+from whynan._options import Options
 
 # ONNX Runtime reads this when it is imported, and otherwise reports its use to its makers.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -108,3 +109,12 @@ def assert_cause(train: Callable[[], object], rule: str, **expected: Any) -> dic
 
 def also_names(finding: dict[str, Any], text: str) -> bool:
     return any(text in text_at(place) for place in finding["where"][1:])
+
+
+@pytest.fixture
+def with_options(monkeypatch):
+    def set_options(**options):
+        for name, value in Options(**options).as_environment().items():
+            monkeypatch.setenv(name, value)
+
+    return set_options

@@ -18,21 +18,11 @@ from tensorflow_support import (
     table,
     tape_loop,
 )
-from whynan._options import Options
 from whynan._tensorflow import subject
 
 BAD_SAMPLE, BAD_STEP = 27, 3
 SLOW = ("fit-eager", "xla", "session-resource")
 EVERY_STYLE = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in STYLES]
-
-
-@pytest.fixture
-def with_options(monkeypatch):
-    def set_options(**options):
-        for name, value in Options(**options).as_environment().items():
-            monkeypatch.setenv(name, value)
-
-    return set_options
 
 
 def spoiled_table():

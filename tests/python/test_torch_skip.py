@@ -14,22 +14,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import whynan
 from conftest import are_finite, descend, failure_of, fit, network, seed_everything, sgd
 from whynan import _skips
-from whynan._options import Options
 
 pytestmark = pytest.mark.usefixtures("seeded")
 
 BATCH = 4
 NAN_INPUT, NEGATIVE_TARGET, ZERO_ROW = (2, 3, 9), (0, 6), (7,)
 BAD = sorted(NAN_INPUT + NEGATIVE_TARGET + ZERO_ROW)
-
-
-@pytest.fixture
-def with_options(monkeypatch):
-    def set_options(**options):
-        for name, value in Options(**options).as_environment().items():
-            monkeypatch.setenv(name, value)
-
-    return set_options
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import numpy as np
 from whynan._boot.facts import encodable
 from whynan._precision.graph import Array, Feeds, Graph
 from whynan._precision.input_files import array_names, files_under, is_picture, read_array
+from whynan._precision.values import widened_bfloat16
 from whynan._refusal import RefusedError
 
 
@@ -59,8 +60,7 @@ class Dump:
     def _read(self, file: str, key: str) -> Array:
         array = read_array(file, key)
         if array.dtype == np.dtype("V2"):  # NumPy saves bfloat16 so.
-            widened: Array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-            return widened
+            return widened_bfloat16(array)
         if array.dtype.kind not in "biuf":
             raise RefusedError(f"'{key}' in '{file}' is of type {array.dtype}, and not numbers")
         return array

@@ -69,3 +69,8 @@ def peak(array: Array) -> float:
     """The largest finite magnitude."""
     stats = _core.dense_stats(numbers(array))
     return 0.0 if np.isnan(stats.max) else max(-stats.min, stats.max)
+
+
+def widened_bfloat16(array: Array) -> Array:
+    """`array` holds the bits, in any type of two bytes."""
+    return np.asarray(array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)

@@ -79,7 +79,7 @@ class Interceptor:
         wrap(torch.autograd.Function, "apply", self._call_opaque)
         wrap(torch.jit.ScriptFunction, "__call__", self._call_opaque)
         wrap(*private.FUNCTIONAL_CALL, self._call_opaque)
-        wrap(torch, "compile", self._compile)
+        self.wrap_compiled_functions(self._hiding_code)
         wrap(torch.utils, "swap_tensors", self._swap_tensors)
         for layer in _LAYERS_WITH_A_FAST_PATH:
             wrap(layer, "forward", self._call_opaque)
@@ -174,6 +174,24 @@ class Interceptor:
 
         return call
 
+    def wrap_compiled_functions(
+        self, wrapper_for: Callable[[Function, Function], Function]
+    ) -> None:
+        """`wrapper_for` gets what `torch.compile` was given and what it made, unless a module."""
+
+        def replace(original: Function) -> Function:
+            def compile_(model: Any = None, **options: Any) -> Any:
+                if model is None:
+                    return partial(compile_, **options)
+                compiled = original(model, **options)
+                if isinstance(compiled, torch.nn.Module):
+                    return compiled
+                return wraps(compiled)(wrapper_for(model, compiled))
+
+            return compile_
+
+        self.patches.wrap(torch, "compile", replace)
+
     def _await_compiling(self, mode: _Mode) -> None:
         def wrapper_for(original: Function) -> Function:
             def start(*args: Any, **kwargs: Any) -> Any:
@@ -226,15 +244,7 @@ class Interceptor:
 
         return self.unwatched(swap)
 
-    def _compile(self, original: Function) -> Function:
-        def compile_(model: Any = None, **options: Any) -> Any:
-            if model is None:
-                return partial(compile_, **options)
-            compiled = original(model, **options)
-            if isinstance(compiled, torch.nn.Module):
-                return compiled
-            self.watch.training.has_hidden_code = True
-            self.watch.training.compiled.add(getattr(model, "__qualname__", "a function"))
-            return wraps(compiled)(self._call_opaque(compiled))
-
-        return compile_
+    def _hiding_code(self, function: Function, compiled: Function) -> Function:
+        self.watch.training.has_hidden_code = True
+        self.watch.training.compiled.add(getattr(function, "__qualname__", "a function"))
+        return self._call_opaque(compiled)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import partial, wraps
 from types import CodeType, FrameType
 from typing import Any
 
@@ -47,7 +46,7 @@ class UpdateInterceptor:
         patches.wrap(torch.optim.Optimizer, "zero_grad", unwatched)
         patches.on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
-        patches.wrap(torch, "compile", self._compile)
+        self._interceptor.wrap_compiled_functions(self._noticing_updates)
         patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         patches.wrap(torch.amp.GradScaler, "unscale_", unwatched)
         patches.wrap(torch.amp.GradScaler, "update", unwatched)
@@ -177,18 +176,7 @@ class UpdateInterceptor:
 
         return call
 
-    def _compile(self, original: Function) -> Function:
-        def compile_(model: Any = None, **options: Any) -> Any:
-            if model is None:
-                return partial(compile_, **options)
-            compiled = original(model, **options)
-            if isinstance(compiled, torch.nn.Module):
-                return compiled
-            return wraps(compiled)(self._noticing_updates(compiled))
-
-        return compile_
-
-    def _noticing_updates(self, compiled: Function) -> Function:
+    def _noticing_updates(self, _: Function, compiled: Function) -> Function:
         """A compiled `step` calls no hook. It is told by the weights that it writes to."""
         interceptor, watch = self._interceptor, self._watch
         tell = interceptor.unwatched(interceptor.tell)

@@ -11,6 +11,7 @@ import numpy as np
 
 from whynan._precision.graph import Array
 from whynan._precision.libraries import load
+from whynan._precision.values import widened_bfloat16
 from whynan._refusal import RefusedError
 
 onnx = load("onnx")
@@ -142,7 +143,7 @@ def array_of(path: str, tensor: Any) -> Array:
     except (ValueError, TypeError, KeyError) as error:
         raise RefusedError(f"the tensor '{tensor.name}' of '{path}' is damaged: {error}") from error
     if tensor.data_type == TensorProto.BFLOAT16 and array.itemsize == 2:
-        return np.asarray(array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
+        return widened_bfloat16(array)
     return array.astype(np.float32) if tensor.data_type in NARROW else array
 
 
