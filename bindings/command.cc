@@ -67,7 +67,7 @@ void bind_command(nb::module_& m) {
           "adjust",
           [](const cli::Run& run, ReportData& report) { cli::adjust(run.delivery, report); },
           "report"_a)
-      .def_ro("skips_bad_steps", &cli::Run::skips_bad_steps)
+      .def_ro("on_nan", &cli::Run::on_nan)
       .def_prop_ro("state_path", path_in(&cli::Run::state_path))
       .def_ro("saves_capsule", &cli::Run::saves_capsule)
       .def_prop_ro("capsule_path", path_in(&cli::Run::capsule_path));

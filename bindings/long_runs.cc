@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "diagnose/annotate.h"
+#include "diagnose/causes.h"
 #include "diagnose/skips.h"
 #include "diagnose/spread.h"
 #include "report/finding_text.h"
@@ -31,12 +32,17 @@ nb::str findings_text(const ReportData& report) {
 }  // namespace
 
 void bind_long_runs(nb::module_& m) {
+  using diagnose::CauseLog;
   using diagnose::Damage;
   using diagnose::SkipLog;
   nb::enum_<Damage>(m, "Damage")
       .value("STEP", Damage::kStep)
       .value("EVALUATION", Damage::kEvaluation)
       .value("LASTING", Damage::kLasting);
+  nb::class_<CauseLog>(m, "CauseLog")
+      .def(nb::init<>())
+      .def("add", &CauseLog::add, "diagnosis"_a, "step"_a, "damage"_a.none())
+      .def("report", &CauseLog::report, nb::rv_policy::copy);
   nb::class_<SkipLog>(m, "SkipLog")
       .def(nb::init<>())
       .def("add", &SkipLog::add, "diagnosis"_a, "step"_a, "damage"_a)

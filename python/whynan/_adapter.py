@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import NoReturn, Protocol
 
 from whynan import _core
+from whynan._options import Options
 
 
 class Host(Protocol):
+    options: Options
+
     def publish(self, report: _core.Report) -> None:
         """Keep `report` in place of the last one, in case the process dies without notice."""
 

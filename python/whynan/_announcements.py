@@ -14,6 +14,10 @@ def announce_warning(warning: _core.Report) -> None:
     _say(_core.findings_text(warning))
 
 
+def announce_findings(found: _core.Report, heading: str) -> None:
+    _say(f"{heading}:\n{_core.findings_text(found)}")
+
+
 def describe_fault(fault: Exception) -> str:
     place = traceback.extract_tb(fault.__traceback__)[-1]
     return f"{describe_error(fault)} ({place.name}, line {place.lineno})"

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 
 from whynan._boot.protocol import FOLDER_VARIABLE, OPTIONS_VARIABLE
 
+MODES = ("report", "stop", "skip")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -15,7 +17,7 @@ class Options:
 
     # Where a process leaves its results. The launcher deletes it when it has reported.
     folder: str = ""
-    skips_bad_steps: bool = False
+    on_nan: str = "stop"  # One of `MODES`.
     state_path: str = ""
     saves_capsule: bool = False
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import warnings
+from dataclasses import replace
 from types import TracebackType
 
 from whynan import _bad_batch, _core
 from whynan._boot.facts import facts_of_this_process
 from whynan._boot.protocol import ALIAS
+from whynan._options import MODES, current_options
 from whynan._process import process_from
 from whynan._report import NumericError, Report
 from whynan._watcher import Watcher
@@ -17,7 +19,13 @@ from whynan._watcher import Watcher
 class Watch:
     """What `watch()` returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_nan: str | None = None) -> None:
+        if on_nan not in (None, *MODES):
+            raise ValueError(f"on_nan must be 'report', 'stop' or 'skip', not {on_nan!r}")
+        options = current_options()
+        # A block that raises in a plain run must also raise in a run that only reports.
+        inherited = "stop" if options.on_nan == "report" else options.on_nan
+        self._options = replace(options, on_nan=on_nan or inherited)
         self._watcher: Watcher | None = None
         self._report: Report | None = None
 
@@ -36,7 +44,7 @@ class Watch:
         if boot is not None:
             boot.watched_process.open_watcher()
         self._report = None
-        self._watcher = Watcher(stop_error=lambda report: _error_for(Report(report)))
+        self._watcher = Watcher(lambda report: _error_for(Report(report)), options=self._options)
         self._watcher.open()
         return self
 
@@ -53,8 +61,9 @@ class Watch:
         facts = facts_of_this_process(error, exited_in_order=True)
         concluded = _core.conclude_block(process_from(facts, seen))
         report = self._report = Report(concluded)
-        # Under `whynan run --on-nan skip`, the block may have survived its failures.
-        if concluded.exit_status == 1 and not isinstance(error, NumericError):
+        # A block that skips its bad steps may have survived them.
+        must_raise = concluded.exit_status == 1 and self._options.on_nan != "report"
+        if must_raise and not isinstance(error, NumericError):
             raise _error_for(report) from error
         if any(finding["rule"] == "error/no-step-seen" for finding in report.findings):
             warnings.warn(str(report), RuntimeWarning, stacklevel=2)
@@ -66,7 +75,7 @@ def _error_for(report: Report) -> NumericError:
     return error
 
 
-def watch() -> Watch:
+def watch(on_nan: str | None = None) -> Watch:
     """Watch the training inside a `with` block, and name the cause of the first bad step.
 
         with whynan.watch() as watched:
@@ -75,5 +84,8 @@ def watch() -> Watch:
 
     A numeric failure raises `NumericError`, which carries the report. Any other exception passes
     through. A block in which no step was seen gives a `RuntimeWarning`.
+
+    `on_nan` is a mode of `whynan run --on-nan`: `"report"` prints the cause and lets the block go
+    on untouched, `"skip"` drops the bad step, and `"stop"` raises.
     """
-    return Watch()
+    return Watch(on_nan)

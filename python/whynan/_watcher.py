@@ -11,6 +11,7 @@ from whynan import _core
 from whynan._adapter import Adapter
 from whynan._boot.facts import describe_error
 from whynan._boot.import_hook import ImportHook
+from whynan._options import Options, current_options
 
 _FRAMEWORKS = ("torch", "tensorflow")
 
@@ -29,7 +30,10 @@ class Watcher:
         self,
         stop_error: Callable[[_core.Report], BaseException],
         on_publish: Callable[[_core.Report], None] | None = None,
+        options: Options | None = None,
     ) -> None:
+        """Without `options`, it follows those of the run that started this process."""
+        self.options = options or current_options()
         self._stop_error = stop_error
         self._on_publish = on_publish
         self._seats = [_Seat(self, framework) for framework in _FRAMEWORKS]
@@ -91,6 +95,7 @@ class _Seat:
 
     def __init__(self, watcher: Watcher, framework: str) -> None:
         self.hook = ImportHook(framework, self._attach)
+        self.options = watcher.options
         self.part = _core.Report()
         self._watcher = watcher
         self._framework = framework

@@ -222,9 +222,10 @@ class Parser {
     run_verb_ = app_.add_subcommand("run", "Run a training script, and name the cause of a NaN");
     run_verb_->formatter(std::make_shared<UsageFormatter>(kRunUsage));
     run_verb_->footer(std::string(kRunFooter));
-    run_verb_->add_option("--on-nan", on_nan_, "At a bad step: stop (the default), or skip it")
+    run_verb_
+        ->add_option("--on-nan", run_.on_nan, "At a bad step: report (the default), stop or skip")
         ->type_name("HOW")
-        ->check(one_of({"stop", "skip"}));
+        ->check(one_of({"report", "stop", "skip"}));
     run_verb_
         ->add_option("--save-state", run_.state_path,
                      "Keep the last good weights and optimizer state")
@@ -339,7 +340,6 @@ class Parser {
         }
       }
     }
-    run_.skips_bad_steps = on_nan_ == "skip";
     run_.saves_capsule = run_verb_->count("--no-capsule") == 0;
     if (theirs.empty()) {
       return refusal("`run` expects a script, -m MODULE or -- COMMAND",
@@ -372,7 +372,6 @@ class Parser {
   Check check_;
   Precision precision_;
   Replay replay_;
-  std::string on_nan_;
   std::string imputation_;
   std::string rule_;
 };

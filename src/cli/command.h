@@ -37,7 +37,7 @@ struct Run {
   // The script, module or program, then its own arguments, byte for byte. Never empty.
   std::vector<std::string> arguments{};
   Delivery delivery{};
-  bool skips_bad_steps = false;
+  std::string on_nan = "report";  // Or "stop", or "skip".
   std::string state_path{};
   bool saves_capsule = true;
   std::string capsule_path{};  // Empty for a name of whynan's choice.

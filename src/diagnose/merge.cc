@@ -120,7 +120,11 @@ ReportData merge_parts(std::span<const ReportData> parts) {
       if (std::ranges::count(merged.skipped, skipped) == 0) merged.skipped.push_back(skipped);
     }
     for (const Note& remark : part.remarks) {
-      if (std::ranges::count(merged.remarks, remark) == 0) merged.remarks.push_back(remark);
+      // The other modes would have acted at the first failure alone.
+      const auto is_said = [&](const Note& earlier) {
+        return earlier == remark || (earlier.label == kOtherModes && remark.label == kOtherModes);
+      };
+      if (std::ranges::none_of(merged.remarks, is_said)) merged.remarks.push_back(remark);
     }
     merged.tables.insert(merged.tables.end(), part.tables.begin(), part.tables.end());
     merged.pictures.insert(merged.pictures.end(), part.pictures.begin(), part.pictures.end());

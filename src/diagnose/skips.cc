@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
 #include "diagnose/facts.h"
@@ -16,26 +15,15 @@ namespace {
 // Bad samples may lie side by side in a dataset. Any other cause that lasts lies in the model.
 constexpr std::int64_t kLongestStreak = 10;
 constexpr std::int64_t kLongestStreakOfBadData = 50;
-constexpr std::size_t kMostLaterPlaces = 7;
 
 constexpr std::string_view kTimes = "times";
 constexpr std::string_view kSurvived = "survived";
 constexpr std::string_view kSkipped = "skipped";
 constexpr std::string_view kPassedOver = "passed over";
-constexpr std::string_view kAgain = "again";
 
 bool lies_in_data(const Finding& finding) {
   const std::string_view kind = kind_of(finding.rule);
   return kind == "input" || kind == "label" || kind == "transform";
-}
-
-bool has_same_cause(const Finding& left, const Finding& right) {
-  const auto key = [](const Finding& finding) {
-    const Place place = finding.where.empty() ? Place{} : finding.where.front();
-    return std::tuple(finding.rule, place.file, place.line, place.op, place.module, place.transform,
-                      place.field);
-  };
-  return key(left) == key(right);
 }
 
 void clear_tally(Finding& finding) {
@@ -53,19 +41,6 @@ void set_tally(Finding& finding, const std::string& how, std::int64_t times) {
   const std::string_view one = how == kSkipped ? "batch" : "evaluation batch";
   finding.notes.push_back(
       {how, fmt::format("{} {}{} with this cause", times, one, times == 1 ? "" : "es")});
-}
-
-void add_later_places(Finding& group, const Finding& other) {
-  for (const Place& place : other.where) {
-    const bool is_occurrence = &place == &other.where.front() || place.note == kAgain;
-    const auto listed = std::ranges::count(group.where, kAgain, &Place::note);
-    if (!is_occurrence || std::cmp_greater_equal(listed, kMostLaterPlaces)) continue;
-    group.where.push_back({.sample = place.sample,
-                           .step = place.step,
-                           .epoch = place.epoch,
-                           .rank = place.rank,
-                           .note = std::string(kAgain)});
-  }
 }
 
 Finding untraced(std::int64_t step) {
@@ -145,11 +120,7 @@ ReportData SkipLog::report(bool has_ended) const {
 }
 
 std::optional<std::string> SkipLog::reason_to_stop(const Finding& finding, Damage damage) const {
-  if (damage == Damage::kLasting) return "the weights have already changed";
-  const std::string_view kind = kind_of(finding.rule);
-  if (kind == "divergence" || kind == "weights") {
-    return "the fault lies in the weights, so the next batch would meet it too";
-  }
+  if (auto reason = why_skipping_fails(finding, damage)) return reason;
   if (streak_ >= (is_streak_due_to_data_ ? kLongestStreakOfBadData : kLongestStreak)) {
     return fmt::format("{} batches in a row were bad", streak_);
   }

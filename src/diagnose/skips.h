@@ -5,16 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "diagnose/causes.h"
 #include "finding/report.h"
 
 namespace whynan::diagnose {
-
-// What a failure had done by the time it was seen.
-enum class Damage {
-  kStep,        // Dropping its step undoes it.
-  kEvaluation,  // Nothing was being trained.
-  kLasting,     // The weights hold it.
-};
 
 // The bad steps of a run under `--on-nan skip`, as one finding for each cause.
 class SkipLog {

@@ -60,7 +60,7 @@ def test_a_stored_nan_is_traced_to_its_sample(style):
 def test_skip_ends_like_a_run_without_the_bad_batch(style, with_options):
     good = np.arange(48) // BATCH != BAD_STEP
     plain = STYLES[style](*(each[good] for each in table()))
-    with_options(skips_bad_steps=True)
+    with_options(on_nan="skip")
     with whynan.watch() as watched:
         assert_identical(STYLES[style](*spoiled_table()), plain)
     assert watched.report.findings[0]["where"][0]["sample"] == BAD_SAMPLE
@@ -74,13 +74,13 @@ def test_skip_undoes_an_eager_step(with_options):
 
     good = np.arange(48) // BATCH != BAD_STEP
     plain = train(*(each[good] for each in table()))
-    with_options(skips_bad_steps=True)
+    with_options(on_nan="skip")
     with whynan.watch():
         assert_identical(train(*spoiled_table()), plain)
 
 
 def test_a_skipped_step_does_not_reach_the_callbacks(with_options):
-    with_options(skips_bad_steps=True)
+    with_options(on_nan="skip")
     stopper = keras.callbacks.TerminateOnNaN()
     with whynan.watch():
         history = keras_fit(dense_network(), *spoiled_table(), callbacks=[stopper], epochs=2)

@@ -24,7 +24,7 @@ BAD = sorted(NAN_INPUT + NEGATIVE_TARGET + ZERO_ROW)
 
 @pytest.fixture
 def skipping(with_options):
-    with_options(skips_bad_steps=True)
+    with_options(on_nan="skip")
 
 
 def loader_of(*, with_bad_batches):

@@ -196,7 +196,7 @@ def test_with_accumulation_checkpointing_and_autocast(loop, settings, tokens, tm
 def test_a_bad_batch_is_skipped(loop, settings, tokens, tmp_path, monkeypatch):
     data = records(tokens, 1, math.nan)
     expected = weights_after(loop, data[:12] + data[16:], tmp_path, **settings)
-    for name, value in Options(skips_bad_steps=True).as_environment().items():
+    for name, value in Options(on_nan="skip").as_environment().items():
         monkeypatch.setenv(name, value)
     with whynan.watch() as watched:
         found = weights_after(loop, data, tmp_path, **settings)

@@ -49,7 +49,7 @@ def run(request: _core.Run) -> int:
 def _options_of(request: _core.Run, folder: str) -> Options:
     return Options(
         folder=os.path.abspath(folder),
-        skips_bad_steps=request.skips_bad_steps,
+        on_nan=request.on_nan,
         state_path=request.state_path and os.path.realpath(request.state_path),
         saves_capsule=request.saves_capsule,
     )

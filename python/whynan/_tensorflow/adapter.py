@@ -14,8 +14,7 @@ from whynan._announcements import announce_fault, announce_warning, describe_fau
 from whynan._boot.facts import describe_error, encodable
 from whynan._capsule.staging import investigate
 from whynan._core import Damage, Harm
-from whynan._options import current_options
-from whynan._skips import Skips
+from whynan._failures import Skips
 from whynan._tensorflow import marking, private
 from whynan._tensorflow.hooks import Hooks
 from whynan._tensorflow.keras_hooks import KerasHooks
@@ -38,8 +37,8 @@ class _Concluded(BaseException):
 class TensorFlowAdapter:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._options = current_options()
-        self._skips = Skips() if self._options.skips_bad_steps else None
+        self._options = host.options
+        self._skips = Skips() if self._options.on_nan == "skip" else None
         self._findings = _core.Report()
         self._has_stopped = False
         self._has_ended = False
@@ -94,7 +93,7 @@ class TensorFlowAdapter:
     def _diagnose(self, incident: Incident) -> tuple[_core.Report | None, Harm]:
         """No report for a bad step that there is no time to trace."""
         skips, history = self._skips, self._watch.history
-        if skips is not None and incident.is_certain and not skips.has_time_to_trace:
+        if skips is not None and incident.is_certain and not skips.budget.has_time:
             return None, Harm.LOSS
         seconds = _SECONDS_TO_SEARCH if skips is None else _SECONDS_TO_SEARCH_IN_PASSING
         subject = Subject(incident, self._watch, seconds)
@@ -105,7 +104,7 @@ class TensorFlowAdapter:
         if incident.is_certain:
             self._host.publish(_core.merge_parts([without_repeat(_CUT_OFF), self._report()]))
         try:
-            with nullcontext() if skips is None else skips.tracing():
+            with nullcontext() if skips is None else skips.budget.tracing():
                 found = _core.Report()
                 if subject.look_closer():
                     found = investigate(

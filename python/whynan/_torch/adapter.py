@@ -10,7 +10,6 @@ from whynan._adapter import Host
 from whynan._announcements import announce_fault, announce_warning
 from whynan._boot.facts import describe_error, encodable
 from whynan._core import Damage, Harm
-from whynan._options import current_options
 from whynan._torch.diagnosis import Diagnosis
 from whynan._torch.failing_batch import batch_of
 from whynan._torch.incident import Incident
@@ -39,7 +38,7 @@ class TorchAdapter:
         self._has_stopped = False
         self._has_ended = False
         self._fault = ""
-        self._training = Training(current_options(), self._investigate, self._publish, self._warn)
+        self._training = Training(host.options, self._investigate, self._publish, self._warn)
         self._watch = Watch(self._training)
         self._interceptor = Interceptor(self._watch, self._on_fault)
         try:
@@ -109,10 +108,10 @@ class TorchAdapter:
         dropper = self._training.dropper
         if incident.is_certain:
             can_do_without = self._damage_of(incident) is Damage.STEP and not incident.is_common
-            if dropper is not None and can_do_without and not dropper.log.has_time_to_trace:
+            if dropper is not None and can_do_without and not dropper.log.budget.has_time:
                 return None
             self._host.publish(_core.merge_parts([diagnosis.without_repeat(), self._report()]))
-        with nullcontext() if dropper is None else dropper.log.tracing():
+        with nullcontext() if dropper is None else dropper.log.budget.tracing():
             return diagnosis.run()
 
     def _damage_of(self, incident: Incident) -> Damage | None:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from whynan._core import Harm
-from whynan._skips import Skips
+from whynan._failures import Skips
 from whynan._torch.incident import Incident
 from whynan._torch.recording import Aim, Recording, record
 from whynan._torch.rollback import Rollback

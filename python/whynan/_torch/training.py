@@ -38,9 +38,9 @@ class Training:
         self.rollback: Rollback | None = None
         self.dropper: Dropper | None = None
         self.last_good: LastGood | None = None
-        if options.skips_bad_steps or options.state_path:
+        if options.on_nan == "skip" or options.state_path:
             self.rollback = Rollback()
-            if options.skips_bad_steps:
+            if options.on_nan == "skip":
                 self.dropper = Dropper(self.rollback)
             if options.state_path:
                 self.last_good = LastGood(options.state_path, self.weights, self.rollback)

@@ -59,10 +59,10 @@ TEST(Command, TheReportMayHaveAnyName) {
 TEST(Command, RunSaysWhatToDoAtABadStep) {
   const auto plain = run_of({"run", "a.py", "--no-capsule"});
   EXPECT_TRUE(plain.saves_capsule);
-  EXPECT_FALSE(plain.skips_bad_steps);
+  EXPECT_EQ(plain.on_nan, "report");
 
   const auto run = run_of({"run", "--on-nan", "skip", "--no-capsule", "a.py"});
-  EXPECT_TRUE(run.skips_bad_steps);
+  EXPECT_EQ(run.on_nan, "skip");
   EXPECT_FALSE(run.saves_capsule);
   EXPECT_THAT(run.arguments, ElementsAre("a.py"));
 
@@ -71,7 +71,7 @@ TEST(Command, RunSaysWhatToDoAtABadStep) {
   EXPECT_EQ(saving.state_path, "s");
 
   EXPECT_THAT(reply_to({"run", "--on-nan", "go", "a.py"}, 2),
-              HasSubstr("stop or skip, found 'go'"));
+              HasSubstr("report, stop or skip, found 'go'"));
   EXPECT_THAT(reply_to({"run", "--capsule", "c", "--no-capsule", "a.py"}, 2),
               HasSubstr("excludes"));
 }
