@@ -139,7 +139,8 @@ std::optional<Reply> refuse_mistyped_option(const CLI::App& verb, Arguments argu
 CLI::Validator one_of(const std::vector<std::string>& choices) {
   const auto complain = [choices](const std::string& value) {
     if (std::ranges::count(choices, value) > 0) return std::string();
-    return fmt::format("expected {}, found '{}'", fmt::join(choices, " or "), value);
+    return fmt::format("expected {} or {}, found '{}'",
+                       fmt::join(choices.begin(), choices.end() - 1, ", "), choices.back(), value);
   };
   return {complain, ""};
 }
