@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from typing import NoReturn, Protocol
 
 from whynan import _core
 from whynan._options import Options
+
+
+class UnsupportedVersionError(Exception):
+    """Raised by `attach`. Its message is the one sentence that the user reads."""
+
+
+def require_version(framework: str, found: str, oldest: tuple[int, int]) -> None:
+    numbers = re.match(r"(\d+)\.(\d+)", found)
+    if numbers is not None and tuple(map(int, numbers.groups())) < oldest:
+        raise UnsupportedVersionError(
+            f"whynan needs {framework} {oldest[0]}.{oldest[1]} or newer and found {found}, "
+            "so this job runs unwatched"
+        )
 
 
 class Host(Protocol):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Callable, NoReturn
 
 from whynan import _core
-from whynan._adapter import Adapter
+from whynan._adapter import Adapter, UnsupportedVersionError
 from whynan._boot.facts import describe_error
 from whynan._boot.import_hook import ImportHook
 from whynan._options import Options, current_options
@@ -80,11 +80,13 @@ class Watcher:
             seat.detach(error)
 
     def _record_fault(self, what: str, failure: str, fault: Exception) -> None:
-        why = f"{failure}: {describe_error(fault)}"
+        self._record_gap(what, f"{failure}: {describe_error(fault)}", " Your code is not affected.")
+
+    def _record_gap(self, what: str, why: str, comfort: str = "") -> None:
         if not self._has_complained and sys.stderr is not None:
             self._has_complained = True
             with suppress(OSError, ValueError):
-                print(f"{why}. Your code is not affected.", file=sys.stderr)
+                print(f"{why}.{comfort}", file=sys.stderr)
         part = _core.Report()
         part.skip(what, why, unchecked=True)
         self._add_part(part)
@@ -124,6 +126,8 @@ class _Seat:
     def _attach(self) -> None:
         try:
             self._adapter = importlib.import_module(f"whynan._{self._framework}").attach(self)
+        except UnsupportedVersionError as refusal:
+            self._watcher._record_gap("the training", str(refusal))
         except Exception as fault:
             failure = f"whynan could not attach to {self._framework}"
             self._watcher._record_fault("the training", failure, fault)

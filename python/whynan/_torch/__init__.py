@@ -7,9 +7,13 @@ again under the `tracer`, or a batch fetched again by `reload`, as often as the 
 
 from __future__ import annotations
 
-from whynan._adapter import Adapter, Host
-from whynan._torch.adapter import TorchAdapter
+import torch
+
+from whynan._adapter import Adapter, Host, require_version
 
 
 def attach(host: Host) -> Adapter:
+    require_version("PyTorch", str(torch.__version__), oldest=(2, 4))
+    from whynan._torch.adapter import TorchAdapter  # It leans on what an older torch lacks.
+
     return TorchAdapter(host)
