@@ -189,6 +189,15 @@ def test_remove_function_mode_keeps_the_others_in_order():
     assert left == [lowest, highest]
 
 
+def test_mode_in_next_backward():
+    leaf, log = torch.ones((), requires_grad=True), FunctionLog()
+    leaf.register_hook(torch.neg)
+    with private.mode_in_next_backward(log):
+        leaf.exp().backward()
+        leaf.exp().backward()
+    assert log.calls.count(torch.neg) == 1
+
+
 def test_a_backward_node_has_the_number_that_its_forward_op_saw():
     leaf, running = torch.ones((), requires_grad=True), []
     with DispatchLog() as log:

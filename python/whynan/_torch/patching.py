@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from whynan import _core
 from whynan._core import PatchKind
-from whynan._torch import op_table, tensors
+from whynan._torch import op_table, private, tensors
 from whynan._torch.calling import Call
 from whynan._torch.sources import Site, source_of
 from whynan._torch.stable_forms import FORMS, Formula, Unwritten
@@ -64,8 +64,8 @@ class Patcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if any(func is each for each in _STARTS_BACKWARD):
             # Custom derivatives, and checkpoints that run again, are the user's code too.
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+            with private.mode_in_next_backward(self):
+                return func(*args, **kwargs)
         call = Call(func, args, kwargs)
         if self._switches_norms and func is torch.nn.functional.batch_norm:
             return self._in_other_mode(call).run()

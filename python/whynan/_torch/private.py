@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Callable
 
@@ -13,6 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.loss import _Loss
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from whynan._patches import Function, Patches
 
 __all__ = ["StorageWeakRef", "TorchDispatchMode"]
 
@@ -60,6 +63,28 @@ def remove_function_mode(mode: object) -> None:
     for other in reversed(popped):
         if other is not mode:
             push_function_mode(other)
+
+
+@contextmanager
+def mode_in_next_backward(mode: AbstractContextManager[Any]) -> Iterator[None]:
+    """A function mode is off while it handles `backward`. This turns it on for the pass itself."""
+    patches, thread = Patches(), threading.get_ident()
+
+    def wrapper_for(original: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(*args, **kwargs)
+            patches.undo()
+            with mode:
+                return original(*args, **kwargs)
+
+        return run
+
+    patches.wrap(torch.autograd, "_engine_run_backward", wrapper_for)
+    try:
+        yield
+    finally:
+        patches.undo()
 
 
 def newest_node_number() -> int:
@@ -142,11 +167,19 @@ def start_of_compiling() -> tuple[Any, str]:
     return sys.modules[f"{COMPILER}.callback"].CompilationCallbackHandler, "run_start_callbacks"
 
 
-def eagerly() -> AbstractContextManager[Any]:
+@contextmanager
+def eagerly() -> Iterator[None]:
     """Run compiled code as it was written, without loading the compiler to say so."""
-    if COMPILER in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return _torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-    return nullcontext()
+    with ExitStack() as stack:
+        if COMPILER in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(_torch.compiler.set_stance("force_eager"))
+        elif COMPILER in sys.modules:
+            # Before torch 2.6. A compiled function first hands Python's frames to the compiler.
+            frames, patches = sys.modules[f"{COMPILER}.eval_frame"], Patches()
+            stack.callback(patches.undo)
+            for name in {"set_eval_frame", "_maybe_set_eval_frame"} & vars(frames).keys():
+                patches.wrap(frames, name, lambda original: lambda _: original(None))
+        yield
 
 
 def without_hooks(optimizer: torch.optim.Optimizer) -> Any:
@@ -197,7 +230,9 @@ def default_store() -> Any:
 
 def finished_work() -> Any:
     """What a collective op returns to wait on."""
-    return _C._distributed_c10d.FakeWork().boxed()
+    future = _torch.futures.Future()
+    future.set_result([])
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def collective_timeout() -> float:

@@ -22,7 +22,7 @@ __all__ = ["Carried", "Entry", "Gradient", "Made"]
 # A tensor from outside is copied before its first write in a segment, up to these sizes.
 _LARGEST_ORIGINAL, _LARGEST_ORIGINAL_OF_A_BATCH = 1 << 16, 1 << 22
 _LARGEST_COPIED_ARRAY = 1 << 20  # In bytes.
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_AUTOCAST_DEVICES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps")))
 
 Frozen = Union[Made, Carried, Gradient, torch.Tensor]
 FROZEN = (Made, Carried, Gradient, torch.Tensor)
