@@ -75,6 +75,8 @@ void bind_processes(nb::module_& m) {
       .def_rw("rank", &Process::rank, nb::for_setter("rank"_a.none()))
       .def_rw("frameworks", &Process::frameworks)
       .def_rw("load_error", &Process::load_error)
+      .def_rw("unwatched_command", &Process::unwatched_command)
+      .def_rw("is_still_running", &Process::is_still_running)
       .def_rw("exited_in_order", &Process::exited_in_order)
       .def("set_exception", &set_exception, "type"_a, "message"_a, "file"_a, "line"_a, "source"_a,
            "begin"_a, "end"_a);
@@ -84,10 +86,11 @@ void bind_processes(nb::module_& m) {
       [](const std::vector<ReportData>& parts) { return diagnose::merge_parts(parts); }, "parts"_a);
   m.def(
       "conclude_run",
-      [](const std::vector<Process>& processes, int status, std::string signal) {
-        return diagnose::conclude(processes, Ending{status, std::move(signal)});
+      [](const std::vector<Process>& processes, int status, std::string signal,
+         bool may_be_a_stop) {
+        return diagnose::conclude(processes, Ending{status, std::move(signal), may_be_a_stop});
       },
-      "processes"_a, "status"_a, "signal"_a);
+      "processes"_a, "status"_a, "signal"_a, nb::kw_only(), "may_be_a_stop"_a = true);
   m.def(
       "conclude_block",
       [](const Process& process) { return diagnose::conclude({&process, 1}, std::nullopt); },

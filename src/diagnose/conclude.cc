@@ -1,8 +1,11 @@
 #include "diagnose/conclude.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <vector>
 
+#include "diagnose/causes.h"
 #include "diagnose/merge.h"
 #include "diagnose/skips.h"
 #include "finding/names.h"
@@ -17,9 +20,28 @@ std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
   const auto watched = std::ranges::find_if(process.frameworks, [](const std::string& name) {
     return name == "torch" || name == "tensorflow";
   });
+  if (!process.unwatched_command.empty()) {
+    return Skipped{
+        .what = fmt::format("`{}`", process.unwatched_command),
+        .why = process.frameworks.empty()
+                   ? "it ran as another user, out of whynan's reach"
+                   : fmt::format("it loaded {}, but whynan was kept out of it: {}",
+                                 fmt::join(process.frameworks, " and "), kWhatKeepsWhynanOut),
+        .unchecked = true};
+  }
   if (!process.load_error.empty() && watched != process.frameworks.end()) {
     return Skipped{.what = *watched + " in " + process.python,
                    .why = "that Python cannot import whynan: " + process.load_error,
+                   .unchecked = true};
+  }
+  if (watched == process.frameworks.end() && std::ranges::count(process.frameworks, "jax") > 0) {
+    return Skipped{.what = "a process that imported jax",
+                   .why = "whynan watches only PyTorch and TensorFlow",
+                   .unchecked = true};
+  }
+  if (process.saw_work() && process.is_still_running) {
+    return Skipped{.what = "the later steps of a process",
+                   .why = "it was still running when the command ended",
                    .unchecked = true};
   }
   if (process.saw_work() && !process.exited_in_order && !run_failed) {
@@ -32,6 +54,31 @@ std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
 bool ended_the_training(const Finding& finding) {
   const bool is_numeric = kind_of(finding.rule) != "error" || finding.rule == kUnexplainedRule;
   return is_numeric && finding.role != Role::kWarning && !was_survived(finding);
+}
+
+bool has_failure(const ReportData& report) {
+  return std::ranges::any_of(report.findings,
+                             [](const Finding& finding) { return finding.role != Role::kWarning; });
+}
+
+// How a failed ending stands to what was found. Nothing if the findings already explain it: the
+// code ended with the very error that they name, or whynan stopped it.
+std::optional<std::string> link_to_ending(const ReportData& report,
+                                          const std::optional<Ending>& ending) {
+  if (!has_failure(report)) return "whynan saw no numeric failure up to that point";
+  const auto is_harmless = [](const Finding& finding) {
+    return finding.role == Role::kWarning || was_survived(finding);
+  };
+  if (std::ranges::all_of(report.findings, is_harmless)) {
+    return "it had survived the bad steps that whynan saw";
+  }
+  if (std::ranges::count(report.remarks, kOtherModes, &Note::label) > 0) {
+    return "whynan had let the job go on after the bad step, which may or may not have led to this";
+  }
+  if (ending && !ending->signal.empty() && !ending->may_be_a_stop) {
+    return "whynan had seen the failure by then, and did not send the signal";
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -49,24 +96,18 @@ ReportData conclude(std::span<const Process> processes, const std::optional<Endi
   }
   ReportData report = merge_processes(known);
   if (ending) report.script_exit = ending->status;
-  // A bad step explains the crashes: whynan stopped one process, and its peers followed.
-  const auto is_harmless = [](const Finding& finding) {
-    return finding.role == Role::kWarning || was_survived(finding);
-  };
-  if (!std::ranges::all_of(report.findings, is_harmless)) return report;
 
   // An adapter that broke saw no step either, but its own words say why.
   const bool is_explained = std::ranges::any_of(processes, [](const Process& process) {
     return verdict_of(process.report) == Verdict::kIncomplete;
   });
   if (failed) {
-    Finding crash = rules::script_crashed(processes, ending);
-    if (verdict_of(report) == Verdict::kFailing) {
-      crash.notes = {{"note", "it had survived the bad steps that whynan saw"}};
+    if (const auto link = link_to_ending(report, ending)) {
+      report.findings.insert(std::ranges::find(report.findings, Role::kWarning, &Finding::role),
+                             rules::script_crashed(processes, ending, *link));
     }
-    report.findings.insert(std::ranges::find(report.findings, Role::kWarning, &Finding::role),
-                           std::move(crash));
-  } else if (std::ranges::none_of(processes, &Process::saw_work) && !is_explained) {
+  } else if (std::ranges::none_of(processes, &Process::saw_work) && !is_explained &&
+             !has_failure(report)) {
     report.findings.insert(report.findings.begin(), rules::no_step_seen(processes));
   }
   return report;

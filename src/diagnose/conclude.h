@@ -8,8 +8,8 @@
 
 namespace whynan::diagnose {
 
-// The one report of a run, or of a `watch()` block, which has no `ending`. Where no numeric failure
-// was found, it says so if the code crashed or if no step was seen.
+// The one report of a run, or of a `watch()` block, which has no `ending`. It says what was not
+// watched, if no step was seen, and if the code crashed in a way that no finding explains.
 ReportData conclude(std::span<const Process> processes, const std::optional<Ending>& ending);
 
 // 1 for a failure that was not skipped; otherwise the script's own status if it failed; otherwise 2

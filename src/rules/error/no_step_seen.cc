@@ -44,10 +44,14 @@ bool is_watched(const std::string& framework) {
 }
 
 Reason likeliest_reason(std::span<const Process> processes) {
-  if (processes.empty()) {
+  const auto is_unwatched = [](const Process& process) {
+    return !process.unwatched_command.empty();
+  };
+  if (processes.empty() || std::ranges::any_of(processes, is_unwatched)) {
     return {
-        "no Python process loaded whynan: `python -I`, `-S` and `-E` keep it out, as does a "
-        "cleared environment or a replaced PYTHONPATH",
+        fmt::format("whynan was kept out of {}: {}",
+                    processes.empty() ? "every process" : "a process that may train",
+                    kWhatKeepsWhynanOut),
         "start the training script itself with `whynan run`, or keep PYTHONPATH as it is given"};
   }
   std::set<std::string> imported;

@@ -3,12 +3,16 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "finding/finding.h"
 #include "finding/report.h"
 
 namespace whynan {
+
+inline constexpr std::string_view kWhatKeepsWhynanOut =
+    "`python -I`, `-S` and `-E` do that, as does a cleared environment or a replaced PYTHONPATH";
 
 struct UncaughtException {
   std::string type{};
@@ -17,7 +21,7 @@ struct UncaughtException {
   Place place{};
 };
 
-// What one Python process of a run said about itself.
+// What one Python process of a run said about itself, or what the launcher saw of it.
 struct Process {
   ReportData report{};
   std::string python{};  // The interpreter's path.
@@ -29,6 +33,10 @@ struct Process {
   std::vector<std::string> frameworks{};
   // Why this interpreter could not load whynan.
   std::string load_error{};
+  // The command line of a process that whynan did not get into. Empty for any other.
+  std::string unwatched_command{};
+  // The command that started it has ended, and it has not.
+  bool is_still_running = false;
   // False when it was killed, or left by `os._exit` or `exec`.
   bool exited_in_order = false;
   std::optional<UncaughtException> exception{};
@@ -40,6 +48,8 @@ struct Process {
 struct Ending {
   int status = 0;        // As a shell shows it.
   std::string signal{};  // "SIGKILL", if a signal killed it.
+  // Under `--on-nan stop` and `skip`, whynan itself may have ended it.
+  bool may_be_a_stop = true;
 };
 
 }  // namespace whynan

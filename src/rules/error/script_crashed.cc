@@ -16,6 +16,9 @@ saw no NaN, infinity or bad label that explains it. The verdict is `incomplete`,
 because the steps that would have followed were never checked. `whynan run`
 passes the script's own exit status on.
 
+A job that went on after a bad step gets this finding below that step's cause.
+The verdict is then `failing`, and the exit status 1 unless the step was skipped.
+
 To confirm that the failure is the script's own, run it without whynan: it
 should end in the same way. SIGKILL often means that the machine ran out of
 memory, and SIGSEGV or SIGABRT a fault in native code, which
@@ -76,7 +79,8 @@ void add_exception(Finding& finding, const UncaughtException& exception,
 
 RuleText script_crashed_text() { return kText; }
 
-Finding script_crashed(std::span<const Process> processes, const std::optional<Ending>& ending) {
+Finding script_crashed(std::span<const Process> processes, const std::optional<Ending>& ending,
+                       std::string seen_before) {
   Finding finding{.rule = std::string(kText.id),
                   .role = Role::kSymptom,
                   .confidence = Confidence::kProven,
@@ -90,7 +94,7 @@ Finding script_crashed(std::span<const Process> processes, const std::optional<E
   if (failed != nullptr && failed->exception) {
     add_exception(finding, *failed->exception, failed->rank);
   }
-  finding.notes.push_back({"note", "whynan saw no numeric failure up to that point"});
+  finding.notes.push_back({"note", std::move(seen_before)});
   if (ending && ending->signal == "SIGKILL") {
     finding.notes.push_back({"note", "the kernel sends SIGKILL when memory runs out"});
   }

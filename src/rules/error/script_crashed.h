@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <span>
+#include <string>
 
 #include "finding/finding.h"
 #include "rules/error/process.h"
@@ -11,7 +12,9 @@ namespace whynan::rules {
 
 RuleText script_crashed_text();
 
-// For code that failed while no numeric failure was found. A `watch()` block has no `ending`.
-Finding script_crashed(std::span<const Process> processes, const std::optional<Ending>& ending);
+// For code that failed in a way that no finding explains. A `watch()` block has no `ending`.
+// `seen_before` says what whynan had seen by then.
+Finding script_crashed(std::span<const Process> processes, const std::optional<Ending>& ending,
+                       std::string seen_before);
 
 }  // namespace whynan::rules

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "diagnose/causes.h"
 #include "diagnose/merge.h"
 #include "report/terminal.h"
 
@@ -107,6 +108,54 @@ TEST(Conclude, ACauseMakesTheCrashesOfOtherProcessesIrrelevant) {
   EXPECT_THAT(rules_of(report), ElementsAre("a/x"));
   EXPECT_EQ(report.script_exit, 7);
   EXPECT_EQ(exit_status(report), 1);
+}
+
+TEST(Conclude, AJobThatWentOnAndThenCrashedGetsBothFindings) {
+  CauseLog log;
+  log.add({.findings = {found("a/x", Role::kCause)}}, 0, Damage::kStep);
+  Process process = trainer(0);
+  process.report = log.report();
+  EXPECT_THAT(rules_of(run_of({process})), ElementsAre("a/x"));
+
+  process.exception = {.type = "OSError", .message = "disk full"};
+  const ReportData report = run_of({process}, {.status = 7});
+  ASSERT_THAT(rules_of(report), ElementsAre("a/x", "error/script-crashed"));
+  EXPECT_EQ(report.findings[1].message, "the script exited with status 7 after OSError: disk full");
+  EXPECT_THAT(report.findings[1].notes.at(0).text, HasSubstr("let the job go on"));
+  EXPECT_EQ(verdict_of(report), Verdict::kFailing);
+  EXPECT_EQ(exit_status(report), 1);
+}
+
+TEST(Conclude, AKillAfterAFailureIsToldUnlessWhynanMayHaveSentIt) {
+  const std::vector processes = {trainer(0, {found("a/x", Role::kCause)})};
+  Ending ending{.status = 137, .signal = "SIGKILL"};
+  EXPECT_THAT(rules_of(run_of(processes, ending)), ElementsAre("a/x"));
+  ending.may_be_a_stop = false;
+  const ReportData report = run_of(processes, ending);
+  EXPECT_THAT(rules_of(report), ElementsAre("a/x", "error/script-crashed"));
+  EXPECT_THAT(report::to_terminal(report, false), Not(HasSubstr("no numeric failure")));
+}
+
+TEST(Conclude, AnErrorThatIsItselfTheFindingIsNotToldTwice) {
+  Process process = trainer(0, {found("a/x", Role::kCause)});
+  process.exception = {.type = "RuntimeError"};
+  EXPECT_THAT(rules_of(run_of({process}, {.status = 1, .may_be_a_stop = false})),
+              ElementsAre("a/x"));
+}
+
+TEST(Conclude, WhatWasNotWatchedBarsHealthy) {
+  Process outliving = trainer(1);
+  outliving.is_still_running = true;
+  const Process isolated{.frameworks = {"torch"}, .unwatched_command = "python -I train.py"};
+  for (const Process& other : {isolated, outliving, Process{.frameworks = {"jax"}}}) {
+    const ReportData report = run_of({trainer(0), other});
+    EXPECT_EQ(verdict_of(report), Verdict::kIncomplete);
+    EXPECT_EQ(exit_status(report), 2);
+  }
+  EXPECT_EQ(run_of({trainer(0), isolated}).skipped.at(0).what, "`python -I train.py`");
+  EXPECT_THAT(run_of({isolated}).findings.at(0).notes.at(0).text, HasSubstr("PYTHONPATH"));
+  const Process idle{.frameworks = {"torch", "jax"}, .is_still_running = true};
+  EXPECT_EQ(verdict_of(run_of({trainer(0), idle})), Verdict::kHealthy);
 }
 
 TEST(Conclude, AStopWithoutAKnownCauseIsNotCalledACrash) {
