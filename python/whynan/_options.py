@@ -15,7 +15,7 @@ MODES = ("report", "stop", "skip")
 class Options:
     """The defaults are those of `watch()`. Paths are absolute, and empty for none."""
 
-    # Where a process leaves its results. The launcher deletes it when it has reported.
+    # The run's own; see `_scratch`. The launcher deletes it when it has reported.
     folder: str = ""
     on_nan: str = "stop"  # One of `MODES`.
     state_path: str = ""

@@ -1,4 +1,4 @@
-"""Lets the ranks of one job on this machine end together, through files in the results folder.
+"""Lets the ranks of one job on this machine end together, through files in the run's folder.
 
 A launcher ends all ranks when the first one exits, so none may exit while another still looks for
 the cause. And a rank that waits in a collective for one that has stopped would wait for ever.
@@ -16,6 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable
 
+from whynan._scratch import places_of, restored
+
 _BUSY, _STOPPED = ".busy", ".stopped"
 _POLL_SECONDS = 0.05
 _LOOKOUT_SECONDS = 1.0
@@ -27,21 +29,24 @@ class Peers:
     def __init__(self, folder: str, since: float) -> None:
         """Marks from before `since`, a time of day, are those of an earlier job."""
         job = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT') or os.getppid()}"
-        self._folder = Path(folder) / f"job-{hashlib.sha256(job.encode()).hexdigest()[:16]}"
+        self._run_folder = folder
+        self._job = f"job-{hashlib.sha256(job.encode()).hexdigest()[:16]}"
+        self._folders = [Path(place, self._job) for place in places_of(folder)]
         self._since = since
+        self._is_busy = False
         self._is_leaving = threading.Event()
-        with suppress(OSError):  # The folder is gone when this process has outlived the run.
-            self._folder.mkdir(exist_ok=True)
         threading.Thread(target=self._look_out, name="whynan", daemon=True).start()
 
     @contextmanager
     def diagnosing(self) -> Iterator[None]:
-        self._mark(_BUSY)
+        self._is_busy = True
+        mark = self._mark(_BUSY)
         try:
             yield
         finally:
+            self._is_busy = False
             with suppress(OSError):
-                self._own(_BUSY).unlink()
+                mark.unlink()
 
     def announce_stop(self) -> None:
         self._is_leaving.set()
@@ -56,7 +61,7 @@ class Peers:
         self._is_leaving.set()
 
     def _look_out(self) -> None:
-        while not self._marked(_STOPPED) or self._is_any_busy() or self._own(_BUSY).exists():
+        while not self._marked(_STOPPED) or self._is_any_busy() or self._is_busy:
             if self._is_leaving.wait(_LOOKOUT_SECONDS):
                 return
         for number in (signal.SIGTERM, signal.SIGKILL):
@@ -69,24 +74,26 @@ class Peers:
 
     def _marked(self, suffix: str) -> list[str]:
         """The ids of the other processes that have left this mark."""
-        try:
-            marks = [path for path in self._folder.iterdir() if path.suffix == suffix]
-        except OSError:
-            return []
-        return [mark.stem for mark in marks if mark != self._own(suffix) and self._is_new(mark)]
+        ids = []
+        for folder in self._folders:
+            with suppress(OSError):
+                marks = [path for path in folder.iterdir() if path.suffix == suffix]
+                ids += [mark.stem for mark in marks if self._is_new(mark)]
+        return [pid for pid in ids if pid != str(os.getpid())]
 
     def _is_new(self, mark: Path) -> bool:
         try:
-            return mark.stat().st_mtime >= self._since
+            found = mark.stat()
         except OSError:
             return False
+        return found.st_mtime >= self._since and found.st_uid == os.geteuid()
 
-    def _own(self, suffix: str) -> Path:
-        return self._folder / f"{os.getpid()}{suffix}"
-
-    def _mark(self, suffix: str) -> None:
+    def _mark(self, suffix: str) -> Path:
+        mark = Path(restored(self._run_folder), self._job, f"{os.getpid()}{suffix}")
         with suppress(OSError):
-            self._own(suffix).touch()
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+        return mark
 
     @staticmethod
     def _wait(is_over: Callable[[], bool], seconds: float) -> None:

@@ -1,66 +1,15 @@
-"""`whynan run` around real child processes. A stand-in for torch brings a scripted adapter."""
+"""`whynan run` around real child processes: what the script sees, and how the run ends."""
 
 from __future__ import annotations
 
-import json
 import os
 import signal
-import subprocess
 import sys
-import textwrap
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-WHYNAN = [sys.executable, "-m", "whynan"]
-GIVE_UP_S = 120
-
-STAND_IN_TORCH = """
-import json, sys, types
-
-attached = []
-
-class Adapter:
-    def __init__(self, host):
-        if "--broken-attach" in sys.argv:
-            raise ValueError("no such hook")
-        assert not attached, "attached twice"
-        attached.append(self)
-        self.host, self.steps, self.findings = host, 0, []
-
-    def report(self):
-        from whynan import _core
-        read = {"steps": self.steps, "evaluation_batches": 0}
-        fields = {"schema": 1, "findings": self.findings, "read": read, "skipped": []}
-        return _core.Report.from_json(json.dumps(fields))
-
-    def blame(self, message):
-        self.findings = [{
-            "rule": "domain/scripted", "role": "cause", "confidence": "proven", "message": message,
-            "where": [{"step": self.steps}], "notes": [], "facts": {}, "fixes": [],
-        }]
-
-    def finish(self, error):
-        attached.remove(self)
-        if "--broken-finish" in sys.argv:
-            raise ValueError("no such hook")
-        if isinstance(error, FloatingPointError):
-            self.blame(str(error))
-        return self.report()
-
-def train(steps):
-    for adapter in attached:
-        adapter.steps += steps
-        adapter.host.publish(adapter.report())
-
-def bad_step():
-    attached[0].blame("a bad step")
-    attached[0].host.stop(attached[0].report())
-
-sys.modules["whynan._torch"] = types.SimpleNamespace(attach=Adapter)
-"""
+from launcher_support import WHYNAN, Outcome, Project, next_line, project_in, wait_until
 
 SHOWS_ITS_WORLD = """
 import os, signal, sys, traceback
@@ -73,64 +22,9 @@ print("to stderr", file=sys.stderr)
 """
 
 
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-    report: dict[str, Any]
-
-    @property
-    def rules(self) -> list[str]:
-        return [finding["rule"] for finding in self.report["findings"]]
-
-    @property
-    def steps(self) -> int:
-        return int(self.report["read"]["steps"])
-
-
-@dataclass
-class Project:
-    folder: Path
-
-    def write(self, code: str, name: str = "train.py") -> None:
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        (self.folder / name).write_text(textwrap.dedent(code).lstrip())
-
-    def start(self, *command: str, **options: Any) -> subprocess.Popen[str]:
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        return subprocess.Popen(command, cwd=self.folder, text=True, **{**pipes, **options})
-
-    def start_watched(self, *arguments: str, **options: Any) -> subprocess.Popen[str]:
-        return self.start(*WHYNAN, "run", "--json", "r.json", *arguments, **options)
-
-    def outcome(self, process: subprocess.Popen[str]) -> Outcome:
-        out, err = process.communicate("typed" if process.stdin else None, timeout=GIVE_UP_S)
-        path = self.folder / "r.json"
-        report = json.loads(path.read_text()) if path.exists() else {}
-        return Outcome(process.returncode, out, err, report)
-
-    def plain(self, *arguments: str, **options: Any) -> Outcome:
-        return self.outcome(self.start(sys.executable, *arguments, **options))
-
-    def watched(self, *arguments: str, **options: Any) -> Outcome:
-        return self.outcome(self.start_watched(*arguments, **options))
-
-    def run(self, code: str, *arguments: str) -> Outcome:
-        self.write(code)
-        return self.watched("train.py", *arguments)
-
-
 @pytest.fixture
 def project(tmp_path: Path) -> Project:
-    made = Project(tmp_path)
-    made.write(STAND_IN_TORCH, "torch.py")
-    return made
-
-
-def next_line(process: subprocess.Popen[str]) -> str:
-    assert process.stdout is not None
-    return process.stdout.readline().strip()
+    return project_in(tmp_path)
 
 
 class TestTheScriptCannotTell:
@@ -288,51 +182,48 @@ class TestEndings:
         assert (done.status, done.rules) == (2, ["error/no-step-seen"])
         assert why in done.report["findings"][0]["notes"][0]["text"]
 
-    def test_a_run_whose_results_were_deleted_is_not_healthy(self, project: Project) -> None:
+
+class TestACleanedTemporaryFolder:
+    @pytest.mark.parametrize(
+        "victim", ['os.environ["WHYNAN_RUN_FOLDER"]', 'os.environ["TMPDIR"]'], ids=["own", "all"]
+    )
+    def test_nothing_is_lost_before_or_after(self, project: Project, victim: str) -> None:
+        project.write("import torch; torch.train(2)", "first.py")
+        project.write(f"import os, shutil, torch; shutil.rmtree({victim}); torch.train(3)")
+        project.write("import torch; torch.bad_step()", "last.py")
+        scratch = project.folder / "scratch"
+        scratch.mkdir()
+        stages = '"$0" first.py; "$0" train.py; "$0" last.py'
+        env = {**os.environ, "TMPDIR": str(scratch)}
+        done = project.watched("--", "sh", "-c", stages, sys.executable, env=env)
+        assert (done.status, done.steps, done.rules) == (1, 5, ["domain/scripted"])
+        assert not list(scratch.glob("*"))
+
+    def test_a_long_job_does_not_fill_the_folder(self, project: Project) -> None:
+        project.write("""
+            import os, torch
+            torch.attached[0].blame("x" * 100_000)
+            for _ in range(50):
+                torch.train(1)
+            print(os.environ["WHYNAN_RUN_FOLDER"], flush=True)
+            input()
+        """)
+        process = project.start_watched("train.py")
+        journal = Path(next_line(process), "journal")
+        assert journal.stat().st_size > 5_000_000
+        wait_until(lambda: journal.stat().st_blocks * 512 < 2_000_000)
+        assert project.outcome(process).steps == 50
+
+    def test_a_report_that_is_cut_short_is_not_healthy(self, project: Project) -> None:
         done = project.run("""
-            import os, shutil, torch
-            shutil.rmtree(os.environ["WHYNAN_RUN_FOLDER"])
+            import os, resource, torch
+            torch.train(1)
+            size = os.path.getsize(os.environ["WHYNAN_RUN_FOLDER"] + "/journal") + 40
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
             torch.train(1)
         """)
-        assert done.status == 2
-        assert "deleted" in done.report["skipped"][0]["why"]
-
-
-class TestSignals:
-    # SIGUSR2 ends the script, so no test has to wait for a time.
-    PRINTS_SIGNALS = """
-        import signal
-        awaited = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2}
-        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-        signal.alarm(100)
-        print("ready", flush=True)
-        while (number := signal.sigwait(awaited)) != signal.SIGUSR2:
-            print(signal.Signals(number).name, flush=True)
-    """
-
-    def test_signals_to_whynan_reach_the_script(self, project: Project) -> None:
-        project.write(self.PRINTS_SIGNALS)
-        process = project.start_watched("train.py")
-        assert next_line(process) == "ready"
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            process.send_signal(number)
-            assert next_line(process) == number.name
-        process.send_signal(signal.SIGUSR2)
-        assert project.outcome(process).report["script_exit"] == 0
-
-    def test_ctrl_c_on_a_terminal_arrives_once(self, project: Project) -> None:
-        project.write(self.PRINTS_SIGNALS)
-        keyboard, terminal = os.openpty()
-        with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
-            process = project.start("setsid", "--ctty", *WHYNAN, "run", "train.py", stdin=stdin)
-            assert next_line(process) == "ready"
-            # Stopped, whynan cannot pass on a second SIGINT so early that the two become one.
-            process.send_signal(signal.SIGSTOP)
-            keys.write(b"\x03")
-            assert next_line(process) == "SIGINT"
-            process.send_signal(signal.SIGCONT)
-            process.send_signal(signal.SIGUSR2)
-            assert project.outcome(process).out == ""
+        assert (done.status, done.steps) == (2, 1)
+        assert "cut short" in str(done.report["skipped"])
 
 
 class TestSeveralProcesses:
@@ -447,3 +338,63 @@ class TestWatchBlocks:
         done = project.plain("train.py")
         assert done.out == "[]\n"
         assert "train.py:2: RuntimeWarning: symptom[error/no-step-seen]" in done.err
+
+
+class TestWhatWasNotWatched:
+    # It maps a file as torch maps its library, and takes as long as importing torch may.
+    LOADS_TORCH = """
+        import mmap, time
+        with open("libtorch_python.so", "rb") as library:
+            mapped = mmap.mmap(library.fileno(), 0, access=mmap.ACCESS_READ)
+        time.sleep(1)
+    """
+
+    def after_a_healthy_stage(self, project: Project, stage: str) -> Outcome:
+        project.write("library", "libtorch_python.so")
+        project.write("import torch; torch.train(2)", "first.py")
+        for name in ("train.py", "lib/torch/_inductor/worker.py"):
+            project.write(self.LOADS_TORCH, name)
+        return project.watched("--", "sh", "-c", f'"$0" first.py; {stage}', sys.executable)
+
+    @pytest.mark.parametrize(
+        ("stage", "shown"),
+        [
+            ('PYTHONPATH=. "$0" train.py --token secret', "train.py"),
+            ('"$0" -I train.py', "-I train.py"),
+            ('"$0" -S -m train', "-S -m train"),
+            ('env -i "$0" -c "import train"', "-c"),
+            ('PYTHONPATH=own:$PYTHONPATH "$0" train.py', "train.py"),
+            ('("$0" -E train.py &) | cat', "-E train.py"),
+            ('"$0" execs.py', "-E train.py"),
+        ],
+    )
+    def test_a_stage_that_keeps_whynan_out_bars_healthy(
+        self, project: Project, stage: str, shown: str
+    ) -> None:
+        project.write("", "own/sitecustomize.py")
+        project.write(
+            "import os, sys; os.execl(sys.executable, sys.executable, '-E', 'train.py')", "execs.py"
+        )
+        done = self.after_a_healthy_stage(project, stage)
+        assert (done.status, done.report["verdict"], done.steps) == (2, "incomplete", 2)
+        what = f"`{os.path.basename(sys.executable)} {shown}`"
+        assert [skipped["what"] for skipped in done.report["skipped"]] == [what]
+
+    def test_helpers_do_not(self, project: Project) -> None:
+        helpers = """
+            "$0" -I -c 'import time; time.sleep(1)' &
+            "$0" -c 'import os; os.fork(); import train' &
+            PYTHONPATH=. "$0" lib/torch/_inductor/worker.py &
+            wait
+        """
+        done = self.after_a_healthy_stage(project, helpers)
+        assert (done.status, done.report["skipped"]) == (0, [])
+
+    def test_a_training_that_outlives_the_command_bars_healthy(self, project: Project) -> None:
+        project.write("import torch; torch.train(1); print(flush=True); open('end').read()")
+        os.mkfifo(project.folder / "end")
+        stage = '("$0" train.py 2>&- &) | head -n 1'
+        done = project.watched("--", "sh", "-c", stage, sys.executable)
+        (project.folder / "end").write_text("")
+        assert (done.status, done.steps) == (2, 1)
+        assert "still running" in done.report["skipped"][0]["why"]

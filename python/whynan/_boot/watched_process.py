@@ -9,7 +9,8 @@ import time
 
 from .facts import cause_of_exit, describe_error, facts_of_this_process
 from .import_hook import ImportHook
-from .protocol import FACTS_SUFFIX, REPORT_SUFFIX
+from .journal import JournalWriter
+from .protocol import CAPSULE, FACTS, REPORT
 
 TYPE_CHECKING = False  # Importing `typing` would slow every process down.
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # Ahead of multiprocessing's own finalizers, which close what a last replay may need.
 _EXIT_PRIORITY = 1000
+_BYTES_A_PIECE = 3 << 18
 
 
 class TrainingStopped(SystemExit):
@@ -26,8 +28,9 @@ class TrainingStopped(SystemExit):
 
 
 class WatchedProcess:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
+        self._journal = JournalWriter()
+        self._capsule = ""
         self._hooks = [ImportHook(name, self.open_watcher) for name in ("torch", "tensorflow")]
         self._watcher: Watcher | None = None
         self._load_error = ""
@@ -37,6 +40,7 @@ class WatchedProcess:
 
     def start(self) -> None:
         atexit.register(self._finish)
+        self._journal.declare_watched()
         self._write_facts()
         for hook in self._hooks:
             hook.arm()
@@ -76,30 +80,38 @@ class WatchedProcess:
         self._write_facts(error)
 
     def _publish(self, report: _core.Report) -> None:
-        self._write(REPORT_SUFFIX, report.to_json_with_curves())
+        self._write(REPORT, report.to_json_with_curves().replace("\n", " ").encode())
         self._write_facts()
+        if report.capsule and report.capsule != self._capsule:
+            self._capsule = report.capsule
+            self._write_capsule()
+
+    def _write_capsule(self) -> None:
+        """The job may go on for days, and the staged file be cleaned away."""
+        from binascii import b2a_base64
+        from contextlib import suppress
+
+        with suppress(OSError), open(self._capsule, "rb") as file:
+            for piece in iter(lambda: file.read(_BYTES_A_PIECE), b""):
+                self._write(CAPSULE, b2a_base64(piece, newline=False))
 
     def _write_facts(self, error: BaseException | None = None) -> None:
         self._notice_fork()
         facts = facts_of_this_process(error, exited_in_order=self._has_finished)
         facts.update(load_error=self._load_error, started=self._started, ended=time.monotonic())
-        self._write(FACTS_SUFFIX, ascii(facts))
+        self._write(FACTS, ascii(facts).encode())
 
     def _notice_fork(self) -> None:
         if self._pid != os.getpid():
             self._pid, self._started = os.getpid(), time.monotonic()
 
-    def _write(self, suffix: str, text: str) -> None:
+    def _write(self, kind: str, text: bytes) -> None:
         self._notice_fork()
-        # The time keeps apart two processes that get the same pid in a long run.
-        path = os.path.join(self._folder, f"{self._pid}-{self._started:.6f}{suffix}")
         try:
-            with open(f"{path}.part", "wb") as file:
-                file.write(text.encode())
-            os.replace(f"{path}.part", path)
+            # The time keeps apart two processes that get the same pid in a long run.
+            self._journal.append(f"{self._pid}-{self._started:.6f}", kind, text)
         except OSError as error:
-            # The folder is gone when this process has outlived the run.
-            if suffix == REPORT_SUFFIX and os.path.isdir(self._folder) and sys.stderr is not None:
+            if kind == REPORT and sys.stderr is not None:
                 print(f"whynan: cannot save its report: {error}", file=sys.stderr)
 
 

@@ -11,6 +11,7 @@ from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._capsule.keeping import Keeping
 from whynan._options import current_options
+from whynan._scratch import restored
 
 RunExperiment = Callable[[_core.Experiment], _core.Trace]
 AttemptRemedy = Callable[[_core.Experiment], _core.Trial]
@@ -54,7 +55,7 @@ def investigate(
     except Exception as fault:  # The diagnosis is worth more than its capsule.
         report.remark("capsule", f"it holds no ops: {describe_error(fault)}")
     try:
-        descriptor, path = tempfile.mkstemp(".capsule", dir=options.folder)
+        descriptor, path = tempfile.mkstemp(".capsule", dir=restored(options.folder))
         os.close(descriptor)
         capsule.write(path)
         report.capsule = path

@@ -7,68 +7,40 @@ import resource
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Callable
 
-# The signals that a user or a job scheduler sends to end a training, or to ask for a checkpoint.
-_FORWARDED = frozenset(
-    {
-        signal.SIGHUP,
-        signal.SIGINT,
-        signal.SIGQUIT,
-        signal.SIGABRT,
-        signal.SIGUSR1,
-        signal.SIGUSR2,
-        signal.SIGALRM,
-        signal.SIGTERM,
-        signal.SIGWINCH,
-    }
-)
-_AWAITED = _FORWARDED | {signal.SIGCHLD}
+HELD = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 # Python ignores these for itself, and the child would inherit that.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_SI_KERNEL = 0x80
 
 
 @contextmanager
 def signals_held() -> Iterator[set[int]]:
     """Keep signals from ending whynan before it has reported. Gives the mask that it had before."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the status would be lost.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)
     try:
         yield {int(number) for number in before}
     finally:
         # Those still pending were meant for a child that has ended.
-        while signal.sigpending() & _AWAITED:
-            signal.sigwait(_AWAITED)
+        while signal.sigtimedwait(HELD, 0):
+            pass
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def spawn(command: Sequence[str], environment: Mapping[str, str], mask: set[int]) -> int:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the status would be lost.
     return os.posix_spawnp(
         command[0], list(command), environment, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON
     )
 
 
-def wait_for(child: int) -> int:
-    """Forward signals until the child ends. Gives its status, or minus the signal that killed it.
-
-    Call it inside `signals_held`.
-    """
-    while True:
-        ended, status = os.waitpid(child, os.WNOHANG)
-        if ended:
-            return os.waitstatus_to_exitcode(status)
-        received = signal.sigwaitinfo(_AWAITED)
-        if received.si_signo in _FORWARDED and not _child_has_it_too(received, child):
-            os.kill(child, received.si_signo)
-
-
-def _child_has_it_too(received: signal.struct_siginfo, child: int) -> bool:
-    if received.si_code != _SI_KERNEL:
-        return received.si_pid == child
-    # A terminal signals its whole foreground group, but tells only the leader of a hang-up.
-    if received.si_signo == signal.SIGHUP:
-        return os.getsid(0) != os.getpid()
-    return received.si_signo != signal.SIGALRM
+def stop_with(number: int, is_still_wanted: Callable[[], bool]) -> None:
+    """Returns when this process has been continued. Call it inside `signals_held`."""
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)  # It waits while it is blocked, and a SIGCONT cancels it.
+    if is_still_wanted():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
 def signal_name(number: int) -> str:

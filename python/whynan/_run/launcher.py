@@ -7,16 +7,22 @@ import os
 import shutil
 import sys
 import tempfile
-from pathlib import Path
+from contextlib import ExitStack, closing
 
 from whynan import _boot, _core
-from whynan._boot.facts import encodable
+from whynan._boot.facts import describe_error, encodable
+from whynan._boot.protocol import FOLDER_VARIABLE
 from whynan._capsule.publishing import publish_capsule, require_capsule_path
 from whynan._options import Options
 from whynan._refusal import RefusedError
 from whynan._run import child
+from whynan._run.family import Family
+from whynan._run.job import Job
+from whynan._run.journal import Journal, lost
 from whynan._run.output import ReportFiles, require_state_path, write_text
-from whynan._run.results import read_processes
+from whynan._run.sentinel import Sentinel
+from whynan._run.unwatched import Lookout
+from whynan._scratch import places_of
 
 _STDERR = 2
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(_boot.__file__)), "site")
@@ -48,7 +54,7 @@ def run(request: _core.Run) -> int:
 
 def _options_of(request: _core.Run, folder: str) -> Options:
     return Options(
-        folder=os.path.abspath(folder),
+        folder=folder,
         on_nan=request.on_nan,
         state_path=request.state_path and os.path.realpath(request.state_path),
         saves_capsule=request.saves_capsule,
@@ -71,25 +77,77 @@ def _command_line(target: _core.Target, words: list[str]) -> list[str]:
 
 
 def _watch(command: list[str], request: _core.Run, mask: set[int]) -> tuple[_core.Report, int]:
-    try:
-        folder = tempfile.mkdtemp(prefix="whynan-")
-    except OSError as error:
-        raise RefusedError(f"cannot make a temporary folder: {error}", "set TMPDIR") from error
-    try:
-        code = child.wait_for(_start(command, _options_of(request, folder), mask))
+    with ExitStack() as stack:
+        folder, journal = _open_journal(stack)
+        options = _options_of(request, folder)
+        environment = {**options.as_environment(), **journal.as_environment()}
+        mark = os.fsencode(f"{FOLDER_VARIABLE}={options.folder}")
+        sentinels = _start_sentinels(stack, command, mark, folder)
+        family = Family(mark)
+        observer = _Observer(family, journal)
+        code = Job(family, *sentinels, observer.look).wait_for(_start(command, environment, mask))
+
         status, signal = (128 - code, child.signal_name(-code)) if code < 0 else (code, "")
-        report = _core.conclude_run(read_processes(Path(folder)), status, signal)
+        may_be_a_stop = request.on_nan != "report"
+        report = _core.conclude_run(
+            observer.processes(), status, signal, may_be_a_stop=may_be_a_stop
+        )
         request.adjust(report)
+        report.capsule = stack.enter_context(journal.capsule(report.capsule))
         publish_capsule(report, request.capsule_path)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
     return report, code
 
 
-def _start(command: list[str], options: Options, mask: set[int]) -> int:
+class _Observer:
+    """What the processes say about themselves, and which of them say nothing."""
+
+    def __init__(self, family: Family, journal: Journal) -> None:
+        self._family, self._journal = family, journal
+        self._lookout = Lookout(journal.watched_images)
+        self._fault = ""
+
+    def look(self) -> None:
+        try:
+            self._journal.read_on()
+            self._lookout.look(self._family.members)
+        except Exception as fault:  # The job needs its launcher to the end.
+            self._fault = f"whynan had a fault of its own: {describe_error(fault)}"
+
+    def processes(self) -> list[_core.Process]:
+        self._family.refresh()
+        self.look()
+        found = [*self._journal.processes(self._family.members), *self._lookout.processes()]
+        return [*found, lost(self._fault)] if self._fault else found
+
+
+def _open_journal(stack: ExitStack) -> tuple[str, Journal]:
+    try:
+        folder = os.path.abspath(tempfile.mkdtemp(prefix="whynan-"))
+        for place in places_of(folder):
+            stack.callback(shutil.rmtree, place, ignore_errors=True)
+        return folder, stack.enter_context(closing(Journal(folder)))
+    except OSError as error:
+        raise RefusedError(f"cannot make a temporary folder: {error}", "set TMPDIR") from error
+
+
+def _start_sentinels(
+    stack: ExitStack, command: list[str], mark: bytes, folder: str
+) -> tuple[Sentinel, Sentinel]:
+    def start(*, is_outside: bool) -> Sentinel:
+        sentinel = Sentinel(command, mark, places_of(folder), is_outside=is_outside)
+        stack.callback(sentinel.dismiss)
+        return sentinel
+
+    try:
+        return start(is_outside=False), start(is_outside=True)
+    except OSError as error:
+        raise RefusedError(f"cannot start '{sys.executable}': {error.strerror}") from error
+
+
+def _start(command: list[str], additions: dict[str, str], mask: set[int]) -> int:
     # An empty entry would put the working folder on the script's path.
     path = os.pathsep.join(filter(None, [_SITE_FOLDER, os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, **options.as_environment()}
+    environment = {**os.environ, "PYTHONPATH": path, **additions}
     try:
         return child.spawn(command, environment, mask)
     except OSError as error:

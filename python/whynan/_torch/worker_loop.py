@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from whynan._boot.journal import JournalWriter
 from whynan._patches import Function
 from whynan._torch import private
 from whynan._watcher import Watcher
@@ -25,5 +26,6 @@ class WorkerLoop:
 def _watched_loop() -> Any:
     # Under `whynan run`, this process has a watch of its own.
     if not isinstance(getattr(*private.WORKER_LOOP), WorkerLoop):
+        JournalWriter().declare_watched()  # The script may have replaced PYTHONPATH.
         Watcher(stop_error=lambda _: SystemExit(1)).open()
     return getattr(*private.WORKER_LOOP)

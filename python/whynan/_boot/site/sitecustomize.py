@@ -17,9 +17,10 @@ if _folder and "_whynan_boot" not in sys.modules:
         __import__("_whynan_boot.startup")
     except Exception as _error:
         _facts = {"python": sys.executable or "", "load_error": repr(_error)}
-        if os.access(_folder, os.W_OK):
-            with open(os.path.join(_folder, str(os.getpid()) + ".facts"), "w") as _file:
-                _file.write(repr(_facts))
+        _journal = os.path.join(_folder, "journal")
+        if os.access(_journal, os.W_OK):
+            with open(_journal, "a") as _file:
+                _file.write("\n" + str(os.getpid()) + " facts " + repr(_facts) + "\t\n")
 
 # Python 2 clears the globals of a module that nothing refers to.
 _this_module = sys.modules.pop("sitecustomize")
