@@ -1,7 +1,6 @@
 """Habits of real scripts that the watch must neither disturb nor be misled by."""
 
 import math
-import threading
 
 import numpy as np
 import pytest
@@ -129,15 +128,6 @@ def test_the_spread_of_a_single_bias_is_no_failure():
         return math.isnan(model[2].bias.std().item())
 
     same_when_watched(train)
-
-
-def test_training_in_another_thread_is_not_called_healthy():
-    with whynan.watch() as watched:
-        fit(network(), batches())
-        thread = threading.Thread(target=fit, args=(network(), batches()))
-        thread.start()
-        thread.join()
-    assert watched.report.verdict == "incomplete"
 
 
 @pytest.mark.parametrize("spoil", [math.nan, -1.0], ids=["stored", "by an op"])

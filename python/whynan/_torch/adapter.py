@@ -191,6 +191,7 @@ class TorchAdapter:
         ):
             why = "they ran inside a module, a compiled function or another thread"
             report.skip("the losses and backward passes", why, unchecked=True)
+        self._interceptor.other_threads.add_to(report)
         if self._fault:
             report.skip(f"the training from step {training.step} on", self._fault, unchecked=True)
         return report

@@ -15,6 +15,7 @@ from whynan._boot.import_hook import ImportHook
 from whynan._patches import Function, Patches
 from whynan._torch import private
 from whynan._torch.calls import BACKWARD, OPAQUE, ROUTES, Kind, classify
+from whynan._torch.other_threads import OtherThreads
 from whynan._torch.sources import Site, current_site
 from whynan._torch.tracebacks import hide_own_frames
 from whynan._torch.watch import Watch
@@ -69,6 +70,7 @@ class Interceptor:
             push_mode=private.push_function_mode,
             pop_mode=private.pop_function_mode,
         )
+        self.other_threads = OtherThreads(self.gate.is_own_thread)
         # Set during an update, in case it raises: torch then calls no hook to end it.
         self.recover: Callable[[], None] | None = None
 
@@ -83,6 +85,7 @@ class Interceptor:
         wrap(torch.utils, "swap_tensors", self._swap_tensors)
         for layer in _LAYERS_WITH_A_FAST_PATH:
             wrap(layer, "forward", self._call_opaque)
+        self.other_threads.install(self.patches)
         mode = self.gate.mode = _Mode(self)
         compiler_import = ImportHook(private.COMPILER, partial(self._await_compiling, mode))
         self.patches.on_undo(compiler_import.disarm)
@@ -212,6 +215,7 @@ class Interceptor:
             if self._is_in_module or is_dynamo_compiling():
                 return original(module, *args, **kwargs)
             if not (self.is_outermost() and gate.is_eager()):
+                self.other_threads.note_call(module)
                 return original(module, *args, **kwargs)
             self._is_in_module = True
             try:

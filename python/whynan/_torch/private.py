@@ -39,6 +39,7 @@ WORKER_LOOP = (_torch.utils.data._utils.worker, "_worker_loop")
 NEXT_INDICES = (LOADER_ITERATOR, "_next_index")
 WORKER_EXCEPTION = _torch._utils.ExceptionWrapper
 PIN_MEMORY = (_torch.utils.data._utils.pin_memory, "pin_memory")
+RUN_BACKWARD = (_torch.autograd, "_engine_run_backward")
 FUNCTIONAL_CALL = (_torch.nn.utils.stateless, "_functional_call")
 
 to_dlpack: Callable[[torch.Tensor], object] = _C._to_dlpack
@@ -80,11 +81,16 @@ def mode_in_next_backward(mode: AbstractContextManager[Any]) -> Iterator[None]:
 
         return run
 
-    patches.wrap(torch.autograd, "_engine_run_backward", wrapper_for)
+    patches.wrap(*RUN_BACKWARD, wrapper_for)
     try:
         yield
     finally:
         patches.undo()
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is doing a part of a backward pass."""
+    return bool(_C._current_graph_task_id() != -1)
 
 
 def newest_node_number() -> int:
