@@ -13,7 +13,7 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Callable
 
-from whynan import _core
+from whynan import _columns, _core
 from whynan._boot.facts import encodable
 from whynan._process import shortened
 
@@ -28,8 +28,13 @@ def source_at(file: str, line: int) -> _core.Source:
 def source_of_instruction(code: CodeType, offset: int) -> _core.Source:
     if sys.version_info < (3, 11):
         lines = [line for start, line in dis.findlinestarts(code) if start <= offset]
-        return source_at(code.co_filename, lines[-1] if lines else code.co_firstlineno)
-    line, last_line, begin, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+        line = lines[-1] if lines else code.co_firstlineno
+        node = _columns.node_of(code, offset, line)
+        if node is None:
+            return source_at(code.co_filename, line)
+        last_line, begin, end = node.end_lineno, node.col_offset, node.end_col_offset
+    else:
+        line, last_line, begin, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
     source = source_at(code.co_filename, line or code.co_firstlineno)
     source.begin = begin or 0
     source.end = (end or 0) if line == last_line else len(source.text.encode())

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 BAD_SAMPLE = 27  # On rank 1, in step 3.
@@ -63,6 +63,8 @@ def model_of(wrapper):
         options = {"device_id": torch.device("cpu"), "use_orig_params": True}
         model[0] = FullyShardedDataParallel(model[0], **options)
         return FullyShardedDataParallel(model, **options)
+    from torch.distributed.fsdp import fully_shard  # It is there from torch 2.6 on.
+
     mesh = init_device_mesh("cpu", (2,))
     fully_shard(model[0], mesh=mesh)
     return fully_shard(model, mesh=mesh)

@@ -8,7 +8,6 @@ import textwrap
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -269,7 +268,7 @@ def test_an_epsilon_that_half_precision_can_hold_mends_the_update():
     optimizer = torch.optim.Adam(model.parameters())
 
     def train():
-        descend(optimizer, F.mse_loss(model(inputs), targets) / 1000)
+        descend(optimizer, (model(inputs) - targets).square().mean() / 1000)
 
     assert_verified(train, "`eps=0.0001`")
     assert optimizer.param_groups[0]["eps"] == 1e-8
