@@ -3,12 +3,20 @@
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 NINJA := ninja -j $(JOBS) -k 0
-PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+IN_PARALLEL := --numprocesses $(JOBS) --dist loadfile
+PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 CXX_FILES = $(shell find include src bindings tests -name '*.cc' -o -name '*.h')
 TYPED := $(wildcard python examples bench scripts)
+# The folders of the two environments of `make test-stacks`, which take 6 GB each.
+NEWEST ?= build/env-newest
+OLDEST ?= build/env-oldest
+# With bytecode kept, each process that a test starts saves many seconds of imports.
+IN_STACK := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+SHORT_SET := $(patsubst %,tests/python/test_%.py,patches sources \
+  torch_private torch_causes torch_data torch_fixes torch_healthy torch_loops torch_stacks)
 
-.PHONY: build demo test test-full bench fuzz wheel format clean
-.PHONY: setup test-cpp test-python lint tidy sanitized
+.PHONY: build demo test test-full test-stacks bench fuzz wheel format clean
+.PHONY: setup test-cpp test-python test-newest test-oldest lint tidy sanitized
 .NOTPARALLEL:
 
 build: build/dev/build.ninja
@@ -28,6 +36,8 @@ test-full: test-cpp lint test-python sanitized wheel
 	tests/packaging/test-find-package.sh
 	tests/packaging/test-wheel.sh
 	$(PYTEST) -m slow
+
+test-stacks: test-newest test-oldest
 
 # PARTS names some of its parts; see `bench/run.py --help`.
 bench: build build/datumaro
@@ -53,6 +63,20 @@ test-cpp: build
 
 test-python: build
 	$(PYTEST)
+
+test-newest: build
+	@scripts/install-stack.sh $(NEWEST) tests/stacks/requirements/newest.txt $(BIN)/python
+	$(IN_STACK) $(NEWEST)/bin/pytest --numprocesses $(JOBS) tests/stacks
+	$(IN_STACK) $(NEWEST)/bin/pytest $(IN_PARALLEL) tests/python/test_torch_*.py
+
+# The module is built again for this Python, and lies beside the other. ccache has the core.
+test-oldest: build
+	@python=$$(scripts/find-python.sh 3.9) && \
+	  scripts/install-stack.sh $(OLDEST) tests/stacks/requirements/oldest.txt "$$python"
+	cmake --preset dev -B build/oldest -D Python_EXECUTABLE=$(abspath $(OLDEST))/bin/python
+	@$(NINJA) -C build/oldest _core
+	cp --remove-destination build/oldest/_core.*.so python/whynan
+	$(IN_STACK) $(OLDEST)/bin/pytest $(IN_PARALLEL) $(SHORT_SET)
 
 lint: build
 	@scripts/install-packages.sh lint
