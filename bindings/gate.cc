@@ -93,24 +93,37 @@ class Gate {
       const bool is_under_script = has_no_shim && !PyFunction_Check(function.ptr());
       result = is_under_script ? forward(function, args, kwargs)
                                : site.attr(call_)(function, args, kwargs);
-    } catch (const nb::python_error& error) {
+    } catch (nb::python_error& raised) {
+      const nb::python_error error = with_exception_object(raised);
       if (error.matches(PyExc_Exception)) {
         caller.attr("interceptor")
             .attr("note_failure")(kind, function, args, kwargs, site, error.value());
       }
-      throw;
+      throw nb::python_error(error);
     }
     if (nb::len(args) > 0 && result.is(args[0])) return result;
     try {
       tape.add(tape.begin(kind, function, args, kwargs, site), result);
-    } catch (const nb::python_error& fault) {
+    } catch (nb::python_error& fault) {
       if (!fault.matches(PyExc_Exception)) throw;
-      caller.attr("interceptor").attr("on_fault")(fault.value());
+      caller.attr("interceptor").attr("on_fault")(with_exception_object(fault).value());
     }
     return result;
   }
 
  private:
+  // Before Python 3.12, an error from C code may be only a type and a text until it is caught.
+  static nb::python_error with_exception_object(nb::python_error& error) {
+    error.restore();
+    PyObject* type = nullptr;
+    PyObject* value = nullptr;
+    PyObject* traceback = nullptr;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    PyErr_Restore(type, value, traceback);
+    return {};
+  }
+
   static nb::object forward(nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
     PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
     if (result == nullptr) throw nb::python_error();
