@@ -10,6 +10,7 @@
 #include "investigate/data.h"
 #include "investigate/repeats.h"
 #include "investigate/samples.h"
+#include "investigate/targets.h"
 #include "investigate/verify.h"
 #include "numeric/dtype.h"
 #include "rules/judge.h"
@@ -91,6 +92,7 @@ void follow_up(Bench& bench, const History& history, rules::Inquiry& inquiry) {
   look_for_absurd_data(bench, history, inquiry);
   reload_suspect_batch(bench, inquiry);
   look_for_long_samples(bench, inquiry);
+  look_for_accepted_target(bench, history, inquiry);
 }
 
 // A repeat that shows no failure leaves these three without anything to explain.

@@ -7,24 +7,6 @@
 namespace whynan {
 namespace {
 
-// Narrows down to the one sample whose presence decides the failure, if there is one.
-std::optional<blame::Rows> bisect(Bench& bench, const Trace& trace, int batch) {
-  const int size = trace.batch(batch).size;
-  if (size < 2) return {};
-  std::vector<int> rows(static_cast<std::size_t>(size));
-  std::iota(rows.begin(), rows.end(), 0);
-  while (rows.size() > 1) {
-    const auto middle = rows.begin() + static_cast<std::ptrdiff_t>(rows.size() / 2);
-    const blame::Rows first{batch, {rows.begin(), middle}};
-    const blame::Rows second{batch, {middle, rows.end()}};
-    const bool first_is_needed = test_without(bench, trace, first) == Outcome::kCured;
-    const bool second_is_needed = test_without(bench, trace, second) == Outcome::kCured;
-    if (first_is_needed == second_is_needed) return {};
-    rows = first_is_needed ? first.rows : second.rows;
-  }
-  return blame::Rows{batch, rows, true};
-}
-
 // The value whose bad elements say most about the samples, and where those elements sit.
 std::pair<ValueId, Positions> telltale(const Trace& trace, const blame::Origin& origin) {
   if (origin.op) {
@@ -72,6 +54,23 @@ Outcome test_without(Bench& bench, const Trace& trace, const blame::Rows& suspec
   return experiment.rows.empty() ? Outcome::kInconclusive : bench.test(experiment);
 }
 
+std::optional<blame::Rows> bisect(const Trace& trace, int batch, const RowTest& is_cured_without) {
+  const int size = trace.batch(batch).size;
+  if (size < 2) return {};
+  std::vector<int> rows(static_cast<std::size_t>(size));
+  std::iota(rows.begin(), rows.end(), 0);
+  while (rows.size() > 1) {
+    const auto middle = rows.begin() + static_cast<std::ptrdiff_t>(rows.size() / 2);
+    const blame::Rows first{batch, {rows.begin(), middle}};
+    const blame::Rows second{batch, {middle, rows.end()}};
+    const bool first_is_needed = is_cured_without(first);
+    const bool second_is_needed = is_cured_without(second);
+    if (first_is_needed == second_is_needed) return {};
+    rows = first_is_needed ? first.rows : second.rows;
+  }
+  return blame::Rows{batch, rows, true};
+}
+
 std::optional<blame::Rows> find_samples(Bench& bench, const Trace& trace,
                                         const blame::Origin& origin) {
   const auto [id, positions] = telltale(trace, origin);
@@ -85,8 +84,11 @@ std::optional<blame::Rows> find_samples(Bench& bench, const Trace& trace,
   const bool is_one_per_sample = guesses.size() == 1 && value.shape.size() == 1 &&
                                  value.shape.front() == trace.batch(guesses.front().batch).size;
   if (is_one_per_sample) return guesses.front();
+  const auto is_cured_without = [&](const blame::Rows& suspects) {
+    return test_without(bench, trace, suspects) == Outcome::kCured;
+  };
   for (const int batch : blame::batches_behind(trace, id)) {
-    if (auto found = bisect(bench, trace, batch)) return found;
+    if (auto found = bisect(trace, batch, is_cured_without)) return found;
   }
   return {};
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -12,6 +13,11 @@ namespace whynan {
 // The samples that `origin` is due to. None when it is the batch as a whole, or no data at all.
 std::optional<blame::Rows> find_samples(Bench& bench, const Trace& trace,
                                         const blame::Origin& origin);
+
+using RowTest = std::function<bool(const blame::Rows&)>;
+
+// Narrows down to the one sample whose presence decides the failure, if there is one.
+std::optional<blame::Rows> bisect(const Trace& trace, int batch, const RowTest& is_cured_without);
 
 // For `Experiment::rows`: the other rows stay where they are and fill the places of `suspects` in
 // turn, so no shape changes. Empty when no row is left.

@@ -24,6 +24,20 @@ struct AbsurdData {
   bool removal_cures = false;
 };
 
+inline bool takes_targets(const Op& op) {
+  return op.is({OpClass::kClassLoss, OpClass::kBinaryLoss, OpClass::kAlignmentLoss}) ||
+         op.name == "one_hot";
+}
+
+// A target out of range that a loss took, in the failing step or in the one that upset the
+// training.
+struct AcceptedTarget {
+  Trace trace{};
+  OpId loss{};
+  std::optional<blame::Rows> samples{};
+  std::optional<std::int64_t> earlier_step{};
+};
+
 // What fetching the suspect batch again showed.
 struct Reloading {
   Trace trace{};
@@ -54,6 +68,7 @@ struct Inquiry {
 
   std::optional<blame::Growth> growth{};
   std::optional<AbsurdData> absurd_data{};
+  std::optional<AcceptedTarget> accepted_target{};
   std::optional<Reloading> reloading{};
   std::optional<Repeats> repeats{};
   bool wider_type_cures = false;

@@ -339,3 +339,37 @@ def test_a_target_that_bce_refuses():
             descend(optimizer, nn.BCELoss()(model(batch).sigmoid(), wanted))
 
     assert_cause(train, "label/out-of-range", sample=9, step=1)
+
+
+def train_on_masks(model, masks, rate):
+    torch.manual_seed(0)
+    optimizer = sgd(model, rate)
+    for _ in range(20):
+        for batch, wanted in loader_of(torch.randn(32, 4), masks):
+            descend(optimizer, F.binary_cross_entropy_with_logits(model(batch), wanted))
+
+
+def deep_network():
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)), nn.Linear(4, 2))
+
+
+def test_a_target_that_a_loss_accepts_is_blamed_for_a_blow_up_in_a_later_batch():
+    masks = torch.rand(32, 2).round()
+    masks[25] = torch.tensor([64, 255])
+    where = {"sample": 25, "line": "binary_cross_entropy_with_logits"}
+    model = deep_network()
+    cause = assert_cause(lambda: train_on_masks(model, masks, 0.3), "label/out-of-range", **where)
+    assert cause["facts"]["target"] == 255
+    taken, failed = (place["step"] for place in cause["where"])
+    assert taken % 4 == 3 != failed % 4
+
+
+def test_a_target_that_is_barely_out_of_range_is_not_blamed_for_a_blow_up():
+    masks, model = torch.rand(32, 2).round() * 1.000001, deep_network()
+    assert_cause(lambda: train_on_masks(model, masks, 30), "divergence/weights-blow-up")
+
+
+def test_a_target_that_a_loss_accepts_is_not_blamed_for_another_fault():
+    model = nn.Sequential(Apply(lambda x: x.sqrt()), network(2))
+    masks = torch.full((32, 2), 255.0)
+    assert_cause(lambda: train_on_masks(model, masks, 0.01), "domain/negative-argument")

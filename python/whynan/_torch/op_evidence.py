@@ -73,10 +73,13 @@ def violation(name: str, arguments: dict[str, Any]) -> tuple[torch.Tensor, _core
         if allowed is not None:
             outside &= tensor != allowed
         if outside.any():
+            found = tensor[outside]
+            # Between the values of a resampled mask, the farthest is the one that was stored.
+            example = found[(found - 0.5).abs().argmax()] if found.is_floating_point() else found[0]
             return tensor, _core.Violation(
                 low=float(low),
                 high=float(high),
-                example=float(tensor[outside][0]),
+                example=float(example),
                 count=int(outside.sum()),
                 positions=tensors.positions_of(outside),
             )

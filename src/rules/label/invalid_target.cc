@@ -3,44 +3,27 @@
 #include <algorithm>
 
 #include "blame/ancestry.h"
+#include "rules/context.h"
 #include "rules/rule.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
 namespace {
 
-bool is_target_of(const Op& op) {
-  return op.is({OpClass::kClassLoss, OpClass::kBinaryLoss, OpClass::kAlignmentLoss}) ||
-         op.name == "one_hot";
-}
-
-// Some losses take any target without complaint, and the run then diverges.
-const Op* loss_with_invalid_target(const Inquiry& inquiry) {
-  const Op* origin = inquiry.origin_op();
-  if (origin && origin->violation && is_target_of(*origin)) return origin;
-  if (!inquiry.origin || (!inquiry.growth && !inquiry.mechanism.comes_from_magnitude()))
-    return nullptr;
-  const auto found = std::ranges::find_if(
-      inquiry.trace.ops, [](const Op& op) { return op.violation && is_target_of(op); });
-  return found == inquiry.trace.ops.end() ? nullptr : &*found;
-}
-
-std::optional<Finding> check_range(const Inquiry& inquiry) {
-  const Op* op = loss_with_invalid_target(inquiry);
-  const Operand* target = op ? op->operand(OperandRole::kCritical) : nullptr;
-  if (!target || !op->violation || inquiry.wider_type_cures) return {};
-  const Trace& trace = inquiry.trace;
-  const Violation& violation = *op->violation;
+std::optional<Finding> out_of_range(const Trace& trace, const Op& op) {
+  const Operand* target = op.operand(OperandRole::kCritical);
+  if (!target || !op.violation) return {};
+  const Violation& violation = *op.violation;
   const std::string range = fmt::format("{} to {}", number(violation.low), number(violation.high));
-  Finding finding{
-      .confidence = op == inquiry.origin_op() ? Confidence::kProven : Confidence::kLikely,
-      .message = fmt::format("a target is {}, but `{}` takes only {}", number(violation.example),
-                             op->name, range),
-      .where = {place_of(trace, *op,
-                         share(violation.count, trace.value(*target).stats.count, "out of range"))},
-      .facts = {{"target", violation.example}, {"highest_allowed", violation.high}}};
+  Finding finding{.confidence = Confidence::kProven,
+                  .message = fmt::format("a target is {}, but `{}` takes only {}",
+                                         number(violation.example), op.name, range),
+                  .where = {place_of(trace, op,
+                                     share(violation.count, trace.value(target->value).stats.count,
+                                           "out of range"))},
+                  .facts = {{"target", violation.example}, {"highest_allowed", violation.high}}};
   finding.where.front().field = trace.value(blame::before_moves(trace, target->value)).name;
-  if (op->op_class == OpClass::kBinaryLoss) {
+  if (op.op_class == OpClass::kBinaryLoss) {
     finding.fixes = {{"Scale the targets to 0 to 1."}};
   } else if (violation.example == violation.high + 1) {
     finding.fixes = {
@@ -51,6 +34,35 @@ std::optional<Finding> check_range(const Inquiry& inquiry) {
                      number(violation.example))}};
   }
   return finding;
+}
+
+std::optional<Finding> check_accepted(const Inquiry& inquiry, const AcceptedTarget& accepted) {
+  std::optional<Finding> finding = out_of_range(accepted.trace, accepted.trace.op(accepted.loss));
+  if (!finding) return {};
+  finding->confidence = Confidence::kLikely;
+  if (accepted.samples) {
+    add_samples(accepted.trace.batch(accepted.samples->batch), accepted.samples->rows, *finding);
+  }
+  if (!accepted.earlier_step) return finding;
+  finding->where.front().step = accepted.earlier_step;
+  finding->notes.push_back(
+      {"path", fmt::format("its update at step {} threw the weights off; at step {} {}",
+                           *accepted.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
+  if (const Op* op = inquiry.origin_op()) {
+    Place first_bad = place_of(inquiry.trace, *op, "the first bad value");
+    first_bad.step = inquiry.sighting.step;
+    relate(*finding, first_bad);
+  }
+  return finding;
+}
+
+std::optional<Finding> check_range(const Inquiry& inquiry) {
+  if (inquiry.wider_type_cures) return {};
+  const Op* origin = inquiry.origin_op();
+  if (origin && origin->violation && takes_targets(*origin)) {
+    return out_of_range(inquiry.trace, *origin);
+  }
+  return inquiry.accepted_target ? check_accepted(inquiry, *inquiry.accepted_target) : std::nullopt;
 }
 
 std::optional<Finding> check_masked(const Inquiry& inquiry) {

@@ -301,6 +301,7 @@ TEST_F(StepRules, ALabelThatTheLossAcceptedIsBlamedForADivergenceAndNothingElse)
   const ValueId root = op("sqrt", {weight("w", {-1})}, {kNan});
   EXPECT_EQ(cause_of(root).rule, "domain/negative-argument");
   inquiry.growth = blame::growth_in(diverging_history());
+  inquiry.accepted_target = {.trace = trace, .loss = trace.value(loss).producer.value_or(0)};
   EXPECT_EQ(outline(cause_of(root)), "label/out-of-range at binary_cross_entropy");
   EXPECT_EQ(cause_of(root).confidence, Confidence::kLikely);
 }
