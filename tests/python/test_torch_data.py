@@ -345,3 +345,21 @@ class TestWithoutALoader:
 
     def test_the_whole_dataset_as_one_batch(self, spoiled):
         assert_cause(lambda: fit(network(), [spoiled]), "input/non-finite", sample=19, step=0)
+
+
+@pytest.mark.parametrize("bad", [4, 5])
+@pytest.mark.parametrize("is_transposed", [True, False])
+def test_a_batch_of_two_pairs_names_the_right_sample(bad, is_transposed):
+    """Both a list of two samples and a pair of two lists, which detectors take, are 2 by 2."""
+    samples = [(torch.randn(3, 4), torch.randn(3)) for _ in range(8)]
+    samples[bad][1][0] = math.nan
+    collate = (lambda batch: tuple(zip(*batch))) if is_transposed else list
+    model = network()
+
+    def train():
+        optimizer = sgd(model)
+        for batch in DataLoader(samples, batch_size=2, collate_fn=collate):
+            inputs, targets = map(torch.cat, batch if is_transposed else zip(*batch))
+            descend(optimizer, (model(inputs)[:, 0] - targets).square().mean())
+
+    assert_cause(train, "input/non-finite", sample=bad, field="1", step=2)

@@ -20,7 +20,7 @@ OFFLINE = {
 }
 # By job: the rule, the text on the line that is named, and more of that place.
 FAULTS = {
-    "mask_rcnn": ("label/out-of-range", "binary_cross_entropy", {"field": "masks", "sample": 5}),
+    "mask_rcnn": ("label/out-of-range", "binary_cross_entropy", {"sample": 5}),
     "yolo": ("domain/division-by-zero", "/ others", {"step": 0, "phase": "forward"}),
     "trl_lora": ("gradient/singular", ".sqrt()", {"step": 0, "phase": "backward"}),
     "diffusion": ("domain/division-by-zero", "/ snr", {"phase": "loss"}),

@@ -195,11 +195,25 @@ class Load:
             return Field(trees.name_of(path), row=0)
         if self.collate is not default_collate:
             is_stacked = shape[:1] == (size,)
-            for depth, key in enumerate(path):
-                if key.among == size and not (depth == 0 and is_stacked):
-                    name = trees.name_of(path[:depth] + path[depth + 1 :])
-                    return Field(name, row=int(str(key.name)))
+            depths = [
+                i for i, key in enumerate(path) if key.among == size and (i or not is_stacked)
+            ]
+            if len(depths) > 1:  # As in a pair of lists, each of two samples.
+                depths = [depth for depth in depths if self._lists_samples(path, depth)] or depths
+            if depths:
+                depth = depths[0]
+                name = trees.name_of(path[:depth] + path[depth + 1 :])
+                return Field(name, row=int(str(path[depth].name)))
         return Field(trees.name_of(path), shape.index(size) if size in shape[:2] else None)
+
+    def _lists_samples(self, path: trees.Path, depth: int) -> bool:
+        """Whether each item of the list at `depth` has such a tensor in the same place."""
+        rest = path[:depth], path[depth + 1 :]
+        peers = [
+            weak() for other, weak in self.leaves if (other[:depth], other[depth + 1 :]) == rest
+        ]
+        kinds = {(peer.dtype, peer.dim()) for peer in peers if peer is not None}
+        return len(peers) == path[depth].among and len(kinds) <= 1
 
 
 class Loads:
