@@ -1,6 +1,8 @@
 #include "blame/zero_source.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <variant>
 
 #include "blame/ancestry.h"
@@ -32,13 +34,104 @@ std::optional<double> lost_epsilon(const Trace& trace, const Op& op, DType dtype
   return {};
 }
 
+bool is_divisor(const Op& op, const Operand& input) {
+  return op.op_class == OpClass::kDivide && input.role == OperandRole::kCritical;
+}
+
+bool can_pass_a_zero_on(const Op& op, const Operand& input) {
+  return !is_divisor(op, input) && input.role != OperandRole::kExponent;
+}
+
 std::optional<ValueId> input_with_zeros(const Trace& trace, const Op& op) {
   for (const Operand& input : op.inputs) {
     const Value& value = trace.value(input);
     const bool is_selector = op.op_class == OpClass::kSelect && !is_float(value.dtype);
-    if (value.stats.zeros > 0 && !is_selector && !constant_of(trace, input)) return input.value;
+    if (value.stats.zeros > 0 && !is_selector && !constant_of(trace, input) &&
+        can_pass_a_zero_on(op, input)) {
+      return input.value;
+    }
   }
   return {};
+}
+
+bool has_constant_zero(const Trace& trace, const Op& op) {
+  return std::ranges::any_of(op.inputs, [&](const Operand& input) {
+    return constant_of(trace, input) && can_pass_a_zero_on(op, input) &&
+           trace.value(before_moves(trace, input.value)).stats.zeros > 0;
+  });
+}
+
+// An infinity that stands for a finite number, which a wider type might hold.
+bool has_overflowed(const Trace& trace, ValueId id) {
+  const Op* op = trace.producer_of(id);
+  while (op) {
+    const auto earlier = std::ranges::find_if(
+        op->inputs, [&](const Operand& input) { return trace.value(input).has_infinity(); });
+    if (earlier == op->inputs.end()) break;
+    op = trace.producer_of(earlier->value);
+  }
+  if (!op) return false;
+  const Operand* critical = op->operand(OperandRole::kCritical);
+  const bool is_at_a_pole = critical && op->is({OpClass::kLog, OpClass::kDivide, OpClass::kRoot}) &&
+                            trace.value(*critical).stats.zeros > 0;
+  return !is_at_a_pole && op->op_class != OpClass::kFill;
+}
+
+// The logarithms of the smallest and the largest magnitude in an operand, without its zeros.
+struct Magnitudes {
+  double low = 0;
+  double high = 0;
+};
+
+Magnitudes magnitudes_of(const Trace& trace, const Operand& operand) {
+  // A constant counts as it was written, before any cast.
+  const ValueId id =
+      constant_of(trace, operand) ? before_moves(trace, operand.value) : operand.value;
+  const Value& value = trace.value(id);
+  Magnitudes found;
+  if (value.peak() > 0) found = {std::log(value.stats.min_nonzero_abs), std::log(value.peak())};
+  if (value.has_infinity() && has_overflowed(trace, id)) {
+    found.high = std::numeric_limits<double>::infinity();
+  }
+  return found;
+}
+
+// The logarithm of a lower bound on the exact results of `op`, as far as they are not 0.
+double smallest_result(const Trace& trace, const Op& op) {
+  const Value& first = trace.value(op.inputs.front());
+  const auto [low, high] = magnitudes_of(trace, op.inputs.front());
+  const bool is_square = op.is({OpClass::kMultiply, OpClass::kPower}) && op.inputs.size() == 1;
+  if (is_square) return 2 * low;
+  switch (op.op_class) {
+    case OpClass::kExp:
+      return first.stats.min;
+    case OpClass::kProduct:
+      return low * static_cast<double>(first.stats.count);
+    case OpClass::kLength: {
+      const Operand* order = op.operand(OperandRole::kSetting);
+      return low * std::max(2.0, order ? trace.value(*order).peak() : 0);
+    }
+    case OpClass::kPower: {
+      const Stats& exponent = trace.value(op.inputs.back()).stats;
+      return std::min(
+          {exponent.max > 0 ? low * exponent.max : 0, exponent.min < 0 ? high * exponent.min : 0});
+    }
+    default:
+      break;
+  }
+  double sum = 0;
+  for (const Operand& input : op.inputs) {
+    const Magnitudes factor = magnitudes_of(trace, input);
+    sum += is_divisor(op, input) ? -factor.high : factor.low;
+  }
+  return sum;
+}
+
+// Subnormal numbers count as too small, as some kernels flush them to 0.
+bool can_underflow(const Trace& trace, const Op& op, const Value& output) {
+  if (!is_float(output.dtype)) return false;
+  const double smallest_normal = smallest_positive(output.dtype) / epsilon_of(output.dtype);
+  return smallest_result(trace, op) < std::log(smallest_normal);
 }
 
 // For `1 - p`: why `p` reached exactly 1.
@@ -91,8 +184,10 @@ Step step_back(const Trace& trace, ValueId id) {
     case OpClass::kSquash:
       return because(Reason::kSaturated);
     case OpClass::kExp:
-      return because(trace.value(op->inputs.front()).stats.neg_inf > 0 ? Reason::kCountedNone
-                                                                       : Reason::kUnderflowed);
+      if (trace.value(op->inputs.front()).stats.neg_inf > 0) return because(Reason::kCountedNone);
+      // expm1 and sinh are 0 at 0.
+      return can_underflow(trace, *op, value) ? because(Reason::kUnderflowed)
+                                              : earlier_or(Reason::kUnknown);
     case OpClass::kAdd:
     case OpClass::kClamp:
       if (const auto epsilon = lost_epsilon(trace, *op, value.dtype)) {
@@ -115,7 +210,10 @@ Step step_back(const Trace& trace, ValueId id) {
     case OpClass::kPower:
     case OpClass::kProduct:
     case OpClass::kLength:
-      return earlier_or(is_float(value.dtype) ? Reason::kUnderflowed : Reason::kUnknown);
+      if (op->op_class != OpClass::kLength && has_constant_zero(trace, *op)) {
+        return because(Reason::kGiven);
+      }
+      return earlier_or(can_underflow(trace, *op, value) ? Reason::kUnderflowed : Reason::kUnknown);
     case OpClass::kContract:
       // Zeros among its inputs say nothing about a sum of products, unless there is nothing else.
       for (const Operand& input : op->inputs) {

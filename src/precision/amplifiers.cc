@@ -148,10 +148,13 @@ void blame_zero(const Emulation& run, Site& site, ValueId zero) {
   using Reason = blame::ZeroSource::Reason;
   const blame::ZeroSource source = blame::zero_source(run.trace, zero);
   if (!source.op || !site.region.contains(*source.op)) return;
+  // A constant factor that is 0 in this run alone has itself underflowed.
+  const bool is_too_small =
+      source.reason == Reason::kUnderflowed || source.reason == Reason::kGiven;
   if (source.reason == Reason::kLostEpsilon) {
     site.fault = Fault::kLostEpsilon;
     site.epsilon = source.epsilon;
-  } else if (source.reason == Reason::kUnderflowed && has_tiny_elements(run, source.value)) {
+  } else if (is_too_small && has_tiny_elements(run, source.value)) {
     site.fault = Fault::kUnderflow;
   } else if (source.reason != Reason::kSaturated) {
     return;

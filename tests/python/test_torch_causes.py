@@ -179,6 +179,29 @@ def test_a_product_of_probabilities_that_rounds_to_zero():
     assert_cause(train, "underflow/rounds-to-zero", line=".prod(1)", step=0)
 
 
+@pytest.mark.parametrize(
+    "zero_from",
+    [
+        lambda p: p * 0.0,
+        lambda p: p * torch.tensor(0.0),
+        lambda p: 0 / p,
+        lambda p: 0**p,
+        lambda p: p / math.inf,
+        lambda p: p % p,
+        lambda p: (p - p).expm1(),
+        lambda p: torch.dist(p, p),
+    ],
+)
+def test_an_exact_zero_is_no_underflow(zero_from):
+    model = network()
+
+    def train():
+        zeros = zero_from(model(torch.randn(8, 4)).sigmoid())
+        descend(sgd(model), -zeros.log().mean())
+
+    assert_cause(train, "domain/log-of-zero", line="zeros.log()", step=0)
+
+
 def test_times_that_bfloat16_cannot_tell_apart():
     model = network()
 

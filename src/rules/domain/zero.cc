@@ -31,6 +31,8 @@ void explain_zero(const Trace& trace, const blame::ZeroSource& zero, Finding& fi
                        name_of(value.dtype), number(trace.value(op.inputs.front()).extreme()));
   } else if (zero.reason == Reason::kCancelled) {
     note = op.op_class == OpClass::kSpread ? "all the values are equal" : "the two sides are equal";
+  } else if (zero.reason == Reason::kGiven && op.op_class == OpClass::kMultiply) {
+    note = "one factor is a plain number, which is exactly 0";
   }
   relate(finding, place_of(trace, op, note));
 }

@@ -39,6 +39,7 @@ const Signature& signature_of(const std::string& name) {
       {"max", {kExtreme}},
       {"mean", {kMean}},
       {"mul", {kMultiply, true}},
+      {"pow", {kPower, true, {kCritical, kExponent}}},
       {"prod", {kProduct}},
       {"sigmoid", {kSquash, true}},
       {"softmax", {kSoftmax}},
