@@ -47,6 +47,14 @@ void bind_contents(nb::module_& m) {
           [](SavedTensor& tensor, const nb::bytes& data) {
             tensor.bytes.assign(data.c_str(), data.size());
           })
+      .def(
+          "allocate",
+          [](SavedTensor& tensor, std::size_t size) {
+            tensor.bytes.assign(size, '\0');
+            return nb::steal<nb::any>(PyMemoryView_FromMemory(
+                tensor.bytes.data(), static_cast<Py_ssize_t>(size), PyBUF_WRITE));
+          },
+          "size"_a, "A view for the caller to fill at once. It must not outlive the tensor.")
       .def_prop_ro("size", [](const SavedTensor& tensor) { return tensor.bytes.size(); });
   bind_record<OpResult>(m, "OpResult")
       .def_rw("outputs", &OpResult::outputs)

@@ -41,6 +41,11 @@ class Keeping(_core.Experiment):
         self.calls.pop(op, None)
         return op in self._wanted
 
+    def has(self, value: int, producer: int | None) -> bool:
+        """Whether an op that was kept already computes this value, or holds it."""
+        name = _core.tensor_name(value)
+        return producer in self.calls or any(name in each.tensors for each in self.calls.values())
+
     def open_call(self, op: int, name: str) -> Call:
         return Call(name, _op=op)
 

@@ -86,3 +86,4 @@ def _fill(capsule: _core.Capsule, keeping: Keeping, trace: _core.Trace, origin: 
         computed.update(op.outputs)
     if any(op.is_origin for op in ops):
         capsule.ops, capsule.tensors = ops, tensors
+    keeping.calls.clear()  # The capsule has its own copies.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -13,6 +12,8 @@ from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._capsule.staging import investigate
 from whynan._core import Action, Harm
+from whynan._memory import within_free_memory
+from whynan._shown_warnings import warnings_silenced
 from whynan._torch import lost_device, private, sharding, tensors
 from whynan._torch.failing_batch import describe_batch
 from whynan._torch.incident import Incident, sighting_of
@@ -46,8 +47,7 @@ class Diagnosis:
         )
 
     def run(self) -> _core.Report:
-        with warnings.catch_warnings(), private.eagerly(), self._repeatable() as can_repeat:
-            warnings.simplefilter("ignore")
+        with warnings_silenced(), private.eagerly(), self._repeatable() as can_repeat:
             found = self._investigate() if can_repeat else self.without_repeat(_NOT_GATHERED)
         if found.verdict == "failing":
             self._annotate(found)
@@ -60,22 +60,37 @@ class Diagnosis:
         def run(experiment: _core.Experiment) -> _core.Trace:
             if experiment.action is not Action.RELOAD and time.monotonic() > self._deadline:
                 return _core.Trace(error=_OUT_OF_TIME, gaps=[_OUT_OF_TIME])
-            trace = subject.run(experiment)
+            trace = self._repeat(subject, experiment)
             self._first_repeat = self._first_repeat or trace
             return trace
 
         def attempt(remedy: _core.Experiment) -> _core.Trial:
-            is_late = time.monotonic() > self._deadline
-            return _core.Trial(is_refused=True) if is_late else subject.attempt(remedy)
+            if time.monotonic() <= self._deadline:
+                with suppress(MemoryError), within_free_memory():
+                    return subject.attempt(remedy)
+            return _core.Trial(is_refused=True)
 
         try:
             return investigate(run, self._sighting, training.weights.history, "torch", attempt)
         except (MemoryError, RuntimeError) as error:
             if not tensors.is_out_of_memory(error):
                 raise
-            why = f"memory is too short to repeat the step: {describe_error(error)}"
+            why = _short_of_memory(error)
         self._first_repeat = None
         return self.without_repeat(why)
+
+    def _repeat(self, subject: Subject, experiment: _core.Experiment) -> _core.Trace:
+        """Once the step has been traced, an experiment that does not fit only goes unanswered."""
+        if experiment.action is Action.RELOAD:
+            return subject.run(experiment)
+        try:
+            with within_free_memory():
+                return subject.run(experiment)
+        except (MemoryError, RuntimeError) as error:
+            if self._first_repeat is None or not tensors.is_out_of_memory(error):
+                raise
+            why = _short_of_memory(error)
+        return _core.Trace(error=why, gaps=[why])
 
     @contextmanager
     def _repeatable(self) -> Iterator[bool]:
@@ -120,6 +135,10 @@ class Diagnosis:
         if self._sighting.is_step_known and not self._training.is_device_lost:
             is_counted = incident.harm is Harm.WEIGHTS
             _core.add_optimizer_count(found, incident.step, _count_of(self._optimizer) - is_counted)
+
+
+def _short_of_memory(error: BaseException) -> str:
+    return f"memory is too short to repeat the step: {describe_error(error)}"
 
 
 def _count_of(optimizer: torch.optim.Optimizer | None) -> int:

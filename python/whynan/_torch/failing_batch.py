@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from whynan._torch import tensors, trees
 from whynan._torch.loading import Load, Loads
 from whynan._torch.recording import Recording
@@ -40,8 +38,8 @@ def describe_batch(subject: object, loads: Loads) -> str:
         if tensor is not None and tensors.is_bad(tensor):
             field = load.field_of(path, tuple(tensor.shape))
             rows = [] if field.row is None else [field.row]
-            if field.axis is not None:
-                rows = tensors.positions_of(~torch.isfinite(tensor))[field.axis]
+            if field.axis is not None and (positions := tensors.bad_positions(tensor)):
+                rows = positions[field.axis]
             where = f" in {_listed([samples[row] for row in rows])}" if rows else ""
             text += f"; field `{field.name}` is not finite{where}"
     return text

@@ -85,16 +85,16 @@ class Ledger:
             memory.layers = [value_id]
         return value_id
 
-    def add_view(self, tensor: torch.Tensor) -> int:
+    def add_view(self, tensor: torch.Tensor, *, with_positions: bool) -> int:
         """For an output of the op that is about to be added."""
         memory, view = self._locate(tensor)
-        value_id = memory.views[view] = self._add(tensor, len(self.ops))
+        value_id = memory.views[view] = self._add(tensor, len(self.ops), with_positions)
         return value_id
 
-    def add_write(self, tensor: torch.Tensor) -> int:
+    def add_write(self, tensor: torch.Tensor, *, with_positions: bool) -> int:
         """For an output of the op that is about to be added, which filled or changed it."""
         memory, view = self._locate(tensor)
-        value_id = self._add(tensor, len(self.ops))
+        value_id = self._add(tensor, len(self.ops), with_positions)
         earlier = [] if _covers_its_memory(tensor) else memory.layers or list(memory.views.values())
         memory.layers = [*earlier, value_id]
         memory.views = {view: value_id}
@@ -104,9 +104,12 @@ class Ledger:
         self.values.append(tensors.value_of_number(number))
         return len(self.values) - 1
 
-    def _add(self, tensor: torch.Tensor, producer: int | None) -> int:
+    def close(self) -> None:
+        self.values, self.ops, self._memories = [], [], {}
+
+    def _add(self, tensor: torch.Tensor, producer: int | None, with_positions: bool = True) -> int:
         self._mend(len(self.values), tensor)
-        value = tensors.value_of(tensor)
+        value = tensors.value_of(tensor, with_positions=with_positions)
         value.producer = producer
         self.values.append(value)
         return len(self.values) - 1

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from whynan import _core
 from whynan._torch import tensors
-from whynan._torch.trees import map_leaves
+from whynan._torch.trees import tensors_in
 
-_LARGEST_REDONE = 1 << 26
+# The most elements that are widened to float64 at once.
+_LARGEST_REDONE = 1 << 22
+# The arguments that run along the first axis of these ops' results.
+_BY_ROW = {"mm": (0,), "addmm": (1,), "bmm": (0, 1), "convolution": (0,)}
 
 
 def witness(output: torch.Tensor, operands: list[Any]) -> tuple[float, list[float]] | None:
@@ -22,22 +26,30 @@ def witness(output: torch.Tensor, operands: list[Any]) -> tuple[float, list[floa
         spread = [_spread_over(output, operand) for operand in operands]
     except RuntimeError:
         return None
+    best: tuple[int, list[float]] | None = None
+    for index in tensors.pieces(output.shape):
+        found = _witness_in([torch.atleast_1d(each[index]) for each in (output, *spread)])
+        if found is not None and (best is None or found[0] < best[0]):
+            best = found
+            if best[0] == 0:
+                break
+    return None if best is None else (best[1][0], best[1][1:])
+
+
+def _witness_in(pieces: list[torch.Tensor]) -> tuple[int, list[float]] | None:
+    """For a piece of the output and of each operand. The lower its rank, the more it tells."""
+    output = pieces[0]
     bad = ~torch.isfinite(output)
+    if not bad.any():
+        return None
     from_finite, from_numbers = bad, bad
-    for operand in spread:
+    for operand in pieces[1:]:
         from_finite = from_finite & torch.isfinite(operand)
         from_numbers = from_numbers & ~torch.isnan(operand)
-    for candidates in (
-        from_finite & output.isnan(),
-        from_finite,
-        from_numbers & output.isnan(),
-        bad,
-    ):
-        if candidates.any():
-            place = torch.unravel_index(candidates.flatten().byte().argmax(), output.shape or (1,))
-            picked = [float(torch.atleast_1d(each)[place].real) for each in (output, *spread)]
-            return picked[0], picked[1:]
-    return None
+    ranked = (from_finite & output.isnan(), from_finite, from_numbers & output.isnan(), bad)
+    rank = next(rank for rank, candidates in enumerate(ranked) if candidates.any())
+    place = int(ranked[rank].flatten().byte().argmax())
+    return rank, [float(each.flatten()[place].real) for each in pieces]
 
 
 def _spread_over(output: torch.Tensor, operand: Any) -> torch.Tensor:
@@ -47,23 +59,54 @@ def _spread_over(output: torch.Tensor, operand: Any) -> torch.Tensor:
 
 
 def exact_peak(function: Any, args: Any, kwargs: Any, output: torch.Tensor) -> float | None:
-    """The op's largest result in float64."""
-    if output.dtype == torch.float64 or output.numel() > _LARGEST_REDONE:
+    """The op's largest result in float64. None if that would take much memory."""
+    if output.dtype == torch.float64 or not tensors.is_readable(output):
         return None
+    peaks = []
+    try:
+        for part, result in _parts_of(function, list(args), output):
+            if sum(each.numel() for each in tensors_in([part, kwargs, result])) > _LARGEST_REDONE:
+                return None
+            peaks.append(_peak_in_float64(function, part, kwargs))
+    except (RuntimeError, TypeError, ValueError):
+        return None
+    return None if any(map(math.isnan, peaks)) else max(peaks, default=None)
 
+
+def _parts_of(
+    function: Any, args: list[Any], output: torch.Tensor
+) -> Iterator[tuple[list[Any], torch.Tensor]]:
+    """The arguments for each part of the output that is bad, where the op can be split."""
+    by_row = _BY_ROW.get(function.overloadpacket.__name__)
+    is_pointwise = (
+        torch.Tag.pointwise in function.tags or function is torch.ops.aten._to_copy.default
+    )
+    if sum(each.numel() for each in tensors_in([args, output])) <= _LARGEST_REDONE:
+        yield args, output
+    elif is_pointwise:
+        for index in tensors.pieces(output.shape):
+            if tensors.is_bad(output[index]):
+                cut = [_spread_over(output, a)[index] if torch.is_tensor(a) else a for a in args]
+                yield cut, output[index]
+    elif by_row is not None:
+        widest = max(each[0].numel() for each in (output, *(args[i] for i in by_row)))
+        step = max(_LARGEST_REDONE // (8 * widest), 1)
+        for rows in (slice(start, start + step) for start in range(0, len(output), step)):
+            if tensors.is_bad(output[rows]):
+                yield [a[rows] if i in by_row else a for i, a in enumerate(args)], output[rows]
+
+
+def _peak_in_float64(function: Any, args: list[Any], kwargs: Any) -> float:
     def widened(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return item.to(torch.float64, copy=True) if item.is_floating_point() else item.clone()
+        if isinstance(item, (list, tuple)):
+            return [widened(each) for each in item]
         return torch.float64 if getattr(item, "is_floating_point", False) is True else item
 
-    args = map_leaves(widened, torch.Tensor, [widened(item) for item in args])
-    try:
-        result = function(*args, **{name: widened(item) for name, item in kwargs.items()})
-    except (RuntimeError, TypeError, ValueError):
-        return None
+    result = function(*widened(args), **{name: widened(item) for name, item in kwargs.items()})
     first = result[0] if isinstance(result, (tuple, list)) else result
-    peak = tensors.peak(first) if isinstance(first, torch.Tensor) else math.nan
-    return None if math.isnan(peak) else peak
+    return tensors.peak(first) if isinstance(first, torch.Tensor) else math.nan
 
 
 def violation(name: str, arguments: dict[str, Any]) -> tuple[torch.Tensor, _core.Violation] | None:

@@ -44,7 +44,7 @@ class Patcher(TorchFunctionMode):
         self.uses = [Use(patch) for patch in experiment.patches]
         for use in self.uses:
             if use.patch.kind in FORMS:
-                use.formula = Formula(use.patch.kind, locate)
+                use.formula = Formula(use.patch, locate)
         self._locate = locate
         self._uses_batch_statistics = experiment.use_batch_statistics
         self._uses_running_statistics = experiment.use_running_statistics

@@ -98,6 +98,11 @@ def newest_node_number() -> int:
     return int(_C._autograd._get_sequence_nr()) - 1
 
 
+def node_number(node: Any) -> int:
+    """A thread numbers its nodes as it makes them. That of a leaf has the largest number."""
+    return int(node._sequence_nr())
+
+
 def running_node_number() -> int | None:
     """None outside a backward pass."""
     node = _C._current_autograd_node()
@@ -115,6 +120,32 @@ def count_of_writes(tensor: torch.Tensor) -> int:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    hooks: dict[int, Any] | None = tensor._post_accumulate_grad_hooks
+    return hooks
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    names = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(torch.nn.modules.module, f"_global_{name}_hooks") for name in names]
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For use under `eagerly`. Any other mode imports the compiler, which takes 100 MB."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 @contextmanager

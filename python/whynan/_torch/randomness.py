@@ -26,12 +26,22 @@ def other_global_generators() -> list[Any]:
     return [random] if numpy_random is None else [random, numpy_random]
 
 
-def generators_in(owners: Sequence[object]) -> list[Any]:
-    """Those that `owners` or their code's globals hold, in the same order in any process."""
+def _kinds_of_generator() -> tuple[type, ...]:
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random is not None:
         kinds += (numpy_random.Generator, numpy_random.RandomState)
+    return kinds
+
+
+def is_generator(kind: type) -> bool:
+    """Whether it is one that has a state."""
+    return issubclass(kind, _kinds_of_generator()) and not issubclass(kind, random.SystemRandom)
+
+
+def generators_in(owners: Sequence[object]) -> list[Any]:
+    """Those that `owners` or their code's globals hold, in the same order in any process."""
+    kinds = _kinds_of_generator()
     found: dict[int, Any] = {}
     seen: set[int] = set()
     queue = list(owners)

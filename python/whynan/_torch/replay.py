@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._core import Phase, Provenance
 from whynan._torch import private, randomness, tensors
+from whynan._torch.backward import Graph, GraphBudget, cut_from_its_graph, gradients_shown
 from whynan._torch.batches import Batches, Membership
 from whynan._torch.modules import unwrapped
 from whynan._torch.recording import Aim, Recording, maker_of, phases_of
+from whynan._torch.restoring import neutral_modes, objects_kept
 from whynan._torch.sources import source_of
 from whynan._torch.tape import (
     FROZEN,
@@ -24,28 +28,11 @@ from whynan._torch.tape import (
     Frozen,
     Gradient,
     Made,
-    autocast_types,
     outside_tensor,
 )
 from whynan._torch.tracer import CannotRepeatError, Tracer
 from whynan._torch.trees import map_leaves, tensors_in
-from whynan._torch.weights import Weights, leaves_behind, parameters_of
-
-
-@contextmanager
-def neutral_modes(experiment: _core.Experiment, generators: list[Any]) -> Iterator[None]:
-    """Set aside whatever modes the script is in, and put its random state back afterwards."""
-    threads = torch.get_num_threads()
-    with ExitStack() as stack:
-        stack.enter_context(randomness.left_as_found(generators))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        for device in autocast_types():
-            stack.enter_context(torch.autocast(device, enabled=False))
-        if experiment.one_thread:
-            torch.set_num_threads(1)
-            stack.callback(torch.set_num_threads, threads)
-        yield
+from whynan._torch.weights import Weights, parameters_of
 
 
 def named(provenance: Provenance, name: str, value: _core.Value, _: torch.Tensor) -> None:
@@ -70,13 +57,20 @@ class Replay:
         self._names = names
         self._tracer = Tracer(experiment, names)
         self._ledger = self._tracer.ledger
+        # By serial: the outputs of each call, until nothing is left to read them.
         self._results: dict[int, list[torch.Tensor]] = {}
+        self._readers: Counter[int] = Counter()
+        self._landmarks: dict[int, list[_core.Landmark]] = {}
+        self._played: dict[int, Entry] = {}
+        self._first_node = private.newest_node_number() + 1
+        self._differentiates = any(_differentiates(entry) for entry in recording.entries)
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._from_batch: set[object] = set()  # Serials of entries, and keys of single tensors.
         self._gaps: list[str] = []
         self._phases = phases_of(recording)
         self._repeatable = recording.repeatable
-        self._targets: list[torch.Tensor] = []
+        self._statistics: list[torch.Tensor] = []
+        self._gradients: list[int] = []  # Values of the ledger.
         self._optimized = {id(w) for each in weights.optimizers for w in parameters_of(each)}
         self._first_writes: dict[int, Entry] = {}
         # Results that a module handed on by a way that the tape cannot see.
@@ -87,33 +81,53 @@ class Replay:
             if written is not None:
                 self._first_writes.setdefault(id(written), entry)
             self._hidden += [t for t in entry.inputs if isinstance(t, torch.Tensor) and t.grad_fn]
+            self._will_read(entry.inputs)
+        self._will_read(recording.targets)
 
     def run(self) -> _core.Trace:
-        entries = self._recording.entries
-        error = ""
+        """Raises what tells that memory ran out, for a part of a step is no evidence."""
+        error, targets = "", []
         if self._hidden:
             self._tracer.on_output = self._note_lookalike
-        with self._as_found():
+        # In float32 the graph would be twice the step's, and nothing goes back through it.
+        is_graph_idle = self._experiment.widen and not self._differentiates
+        with self._as_found(), GraphBudget().applied() if is_graph_idle else nullcontext():
             try:
-                for entry in entries:
+                for entry in self._recording.entries:
                     self._play(entry)
-                self._targets += [self._thaw(None, target) for target in self._recording.targets]
+                targets = [self._thaw(None, target) for target in self._recording.targets]
             except (Exception, SystemExit) as raised:
+                if not is_the_steps(raised):
+                    raise
                 error = describe_error(raised)
                 self._gaps.append(f"the repeat ended early, with {error}")
-            trace = self._tracer.trace(self._targets)
+            values = map(self._ledger.read, [*self._statistics, *targets])
+            trace = self._tracer.trace([*self._gradients, *values])
+            for serial in list(self._results):
+                self._free(serial)
         trace.error, trace.gaps = error, self._gaps
         trace.batches = [batch.describe() for batch in self._batches.found]
-        if self._experiment.record_ops:
-            trace.landmarks = list(self._landmarks())
+        trace.landmarks = [each for _, some in sorted(self._landmarks.items()) for each in some]
         return trace
 
     @contextmanager
     def _as_found(self, further: Sequence[Entry] = ()) -> Iterator[None]:
         entries = [*self._recording.entries, *further]
         generators = [generator for entry in entries for generator, _ in _randomness_of(entry)]
-        with neutral_modes(self._experiment, generators), self._tracer.undoing_writes():
+        roots = [each for entry in entries for each in _objects_of(entry)]
+        roots += self._weights.alive()
+        modes = neutral_modes(self._experiment, generators)
+        with modes, objects_kept(roots), self._tracer.undoing_writes():
             yield
+
+    def _will_read(self, inputs: Iterable[Frozen]) -> None:
+        self._readers.update(_serials_behind(inputs))
+
+    def _free(self, serial: int) -> None:
+        outputs = self._results.pop(serial, [])
+        # After an error the device may be lost, and with it what the step had made.
+        if outputs and self._experiment.record_ops and self._recording.aim is not Aim.ERROR:
+            self._landmarks[serial] = list(self._landmarks_of(self._played[serial], outputs))
 
     def _call(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return call(function, args, kwargs)
@@ -136,8 +150,14 @@ class Replay:
                 stack.enter_context(entry.snapshot.applied(mend_statistics=is_aim))
                 function = unwrapped(function)
                 self._meet_state(entry.snapshot.parts)
-            elif entry.kind.is_backward:
-                stack.enter_context(self._collecting_gradients(tensors_in(args[0])))
+                if not self._differentiates:
+                    self._cut_attributes(entry.snapshot.parts)
+            elif _differentiates(entry):
+                graph = Graph(tensors_in(args[:1]), self._first_node)
+                if entry.kind.is_backward:
+                    stack.enter_context(self._reading_gradients(graph, tensors_in(args[0])))
+                if graph.reaches_the_scripts:
+                    args, kwargs = _retaining_the_graph(function, args, kwargs)
             stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
             if not self._experiment.widen:
                 for device, dtype in (entry.autocast or {}).items():
@@ -145,7 +165,7 @@ class Replay:
             randomness.restore(_randomness_of(entry))
             result = self._call(call, function, args, kwargs)
             if entry.snapshot is not None and is_aim:
-                self._targets += [b for n, b in function.named_buffers() if "running_" in n]
+                self._statistics += [b for n, b in function.named_buffers() if "running_" in n]
         if result is None and entry.written is not None:
             result = args[0]
         outputs = self._results[entry.serial] = tensors_in(result)
@@ -155,6 +175,12 @@ class Replay:
                 if membership is not None:
                     outputs[index] = self._as_field(output, membership)
                     self._from_batch.add(entry.serial)
+        self._played[entry.serial] = entry
+        read = list(_serials_behind(entry.inputs))
+        self._readers.subtract(read)
+        for serial in (*read, entry.serial):
+            if self._readers[serial] <= 0:
+                self._free(serial)
 
     def _thaw(self, consumer: Entry | None, frozen: Frozen) -> torch.Tensor:
         key: object
@@ -267,6 +293,8 @@ class Replay:
         def describe(value: _core.Value, content: torch.Tensor) -> None:
             value.name = field.name or value.name
             value.batch, value.row, value.batch_axis = batch, field.row, field.axis
+            if tensors.has_bad(value.stats):
+                value.bad_positions = tensors.bad_positions(content)
             if field.axis is not None:
                 value.row_peaks = tensors.row_peaks(content, field.axis)
 
@@ -280,38 +308,83 @@ class Replay:
             tables = (Provenance.PARAMETER, parameters), (Provenance.BUFFER, buffers)
             for provenance, table in (*tables, (Provenance.BUFFER, vars(part))):
                 for name, tensor in table.items():
-                    if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
+                    if isinstance(tensor, torch.Tensor) and not is_lazy(tensor):
                         path = f"{prefix}.{name}".lstrip(".")
                         self._ledger.describe(tensor, partial(named, provenance, path))
 
-    @contextmanager
-    def _collecting_gradients(self, losses: list[torch.Tensor]) -> Iterator[None]:
-        found = {id(leaf): leaf for leaf in [*self._weights.alive(), *leaves_behind(losses)]}
-        leaves = list(found.values())
-        gradients = [leaf.grad for leaf in leaves]
-        scale = self._experiment.gradient_scale
-        for loss in losses if scale != 1 else ():
-            loss.register_hook(lambda gradient: gradient * scale)
-        try:
-            for leaf in leaves:
-                leaf.grad = None
-            yield
-            self._targets += [w.grad for w in leaves if w.grad is not None and self._is_weight(w)]
-        finally:
-            for leaf, gradient in zip(leaves, gradients):
-                leaf.grad = gradient
+    def _cut_attributes(self, parts: list[torch.nn.Module]) -> None:
+        """What a module keeps of the script's graph, such as its hidden state, is only data."""
+        for part in parts:
+            for table in (vars(part), private.own_tensors(part)[1]):
+                for name, item in list(table.items()):
+                    if type(item) is torch.Tensor and item.grad_fn and tensors.is_readable(item):
+                        table[name] = cut_from_its_graph(item)
 
-    def _landmarks(self) -> Iterator[_core.Landmark]:
-        for entry in self._recording.entries:
-            for weak, repeated in zip(entry.outputs, self._results.get(entry.serial, ())):
-                seen = weak()
-                if seen is not None and tensors.is_bad(seen):
-                    yield _core.Landmark(
-                        source=source_of(entry.site),
-                        module=self._names.get(id(entry.function), ""),
-                        seen=tensors.stats_of(seen),
-                        repeated=tensors.stats_of(repeated),
-                    )
+    def _leaves_of(self, graph: Graph) -> list[torch.Tensor]:
+        """With those that a nested backward pass may reach."""
+        snapshots = filter(None, (entry.snapshot for entry in self._recording.entries))
+        tables = [private.own_tensors(part)[0] for each in snapshots for part in each.parts]
+        own = [weight for table in tables for weight in table.values() if weight is not None]
+        found = {id(each): each for each in [*self._weights.alive(), *graph.leaves, *own]}
+        return [each for each in found.values() if not is_lazy(each) and each.is_leaf]
+
+    @contextmanager
+    def _reading_gradients(self, graph: Graph, losses: list[torch.Tensor]) -> Iterator[None]:
+        leaves, found = self._leaves_of(graph), []
+
+        def read(position: int, gradient: torch.Tensor) -> None:
+            if self._is_weight(leaves[position]):
+                found.append((position, self._ledger.read(gradient)))
+
+        scale = self._experiment.gradient_scale
+        with ExitStack() as stack:
+            for loss in losses if scale != 1 else ():
+                stack.callback(loss.register_hook(lambda gradient: gradient * scale).remove)
+            stack.enter_context(gradients_shown(leaves, read))
+            yield
+        self._gradients += [value for _, value in sorted(found)]
+
+    def _landmarks_of(self, entry: Entry, outputs: list[torch.Tensor]) -> Iterator[_core.Landmark]:
+        for weak, repeated in zip(entry.outputs, outputs):
+            seen = weak()
+            if seen is not None and tensors.is_bad(seen):
+                yield _core.Landmark(
+                    source=source_of(entry.site),
+                    module=self._names.get(id(entry.function), ""),
+                    seen=tensors.stats_of(seen),
+                    repeated=tensors.stats_of(repeated),
+                )
+
+
+def is_the_steps(error: BaseException) -> bool:
+    """Whether it is a result of the repeat, as when the step's own check calls `sys.exit`."""
+    return not tensors.is_out_of_memory(error)
+
+
+def _differentiates(entry: Entry) -> bool:
+    return bool(entry.kind.is_backward or entry.kind.differentiates)
+
+
+def _retaining_the_graph(function: Any, args: list[Any], kwargs: Any) -> tuple[list[Any], Any]:
+    position = 3 if function is torch.autograd.grad else 2
+    if len(args) > position:
+        return [*args[:position], True, *args[position + 1 :]], kwargs
+    return args, {**kwargs, "retain_graph": True}
+
+
+def _serials_behind(inputs: Iterable[Frozen]) -> Iterator[int]:
+    for frozen in inputs:
+        if isinstance(frozen, Made):
+            yield frozen.entry.serial
+        elif isinstance(frozen, Carried) and (maker := frozen.weak_entry()) is not None:
+            yield maker.serial
+
+
+def _objects_of(entry: Entry) -> list[Any]:
+    """Those of the program that the call can reach."""
+    given = [*entry.args, *entry.kwargs.values(), *map(outside_tensor, entry.inputs)]
+    state = [*entry.snapshot.parts, *entry.snapshot.attributes] if entry.snapshot else []
+    return [entry.function, *given, *state]
 
 
 def _randomness_of(entry: Entry) -> randomness.Saved:

@@ -39,8 +39,8 @@ def keep_call(keeping: Keeping, ledger: Ledger, func: Any, args: Any, kwargs: An
     call = keeping.open_call(op_id, str(func))
     with suppress(UnsavableError):
         call.arguments = {
-            "args": _encode(list(args), call, ledger),
-            "kwargs": {name: _encode(item, call, ledger) for name, item in kwargs.items()},
+            "args": _encode(list(args), call, ledger, keeping),
+            "kwargs": {name: _encode(item, call, ledger, keeping) for name, item in kwargs.items()},
         }
         keeping.keep(op_id, call)
 
@@ -77,11 +77,14 @@ def _is_known(func: Any) -> bool:
     )
 
 
-def _encode(item: Any, call: Call, ledger: Ledger) -> Any:
+def _encode(item: Any, call: Call, ledger: Ledger, keeping: Keeping) -> Any:
     if isinstance(item, torch.Tensor):
-        return call.tensor(ledger.read(item) if ledger.knows(item) else None, _saved(item))
+        value = ledger.read(item) if ledger.knows(item) else None
+        if value is not None and keeping.has(value, ledger.values[value].producer):
+            return {"tensor": _core.tensor_name(value)}
+        return call.tensor(value, _saved(item))
     if isinstance(item, (list, tuple)):
-        return [_encode(each, call, ledger) for each in item]
+        return [_encode(each, call, ledger, keeping) for each in item]
     if isinstance(item, float) and not math.isfinite(item):
         return {"float": str(item)}
     if item is None or isinstance(item, (bool, int, float, str)):
@@ -98,10 +101,11 @@ def _saved(tensor: torch.Tensor) -> _core.SavedTensor:
     dtype = _core.DType.__members__.get(str(tensor.dtype).removeprefix("torch."))
     if dtype is None or not tensors.is_readable(tensor) or tensor.nbytes > _core.CAPSULE_SIZE_CAP:
         raise UnsavableError
-    data = bytearray(tensor.nbytes)
-    if data:
-        torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-    return _core.SavedTensor(dtype=dtype, shape=list(tensor.shape), data=bytes(data))
+    saved = _core.SavedTensor(dtype=dtype, shape=list(tensor.shape))
+    if tensor.nbytes:
+        memory = torch.frombuffer(saved.allocate(tensor.nbytes), dtype=tensor.dtype)
+        memory.view(tensor.shape).copy_(tensor.detach())
+    return saved
 
 
 def _decode(item: Any, known: dict[str, Any]) -> Any:

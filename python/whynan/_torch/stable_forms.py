@@ -11,10 +11,10 @@ from typing import Any, Callable
 import torch
 import torch.nn.functional as F
 
-from whynan._core import OpClass, PatchKind
+from whynan._core import OpClass, Patch, PatchKind
 from whynan._torch import op_table
 from whynan._torch.calling import Call
-from whynan._torch.sources import Site
+from whynan._torch.sources import Site, source_of
 
 # By kind: the function that the formula begins with, and its result from what has travelled.
 FORMS: dict[PatchKind, tuple[str, Callable[[torch.Tensor], torch.Tensor]]] = {
@@ -52,8 +52,9 @@ class Unwritten:
 
 
 class Formula:
-    def __init__(self, kind: PatchKind, locate: Callable[[], Site | None]) -> None:
-        self._kind = kind
+    def __init__(self, patch: Patch, locate: Callable[[], Site | None]) -> None:
+        self._kind = patch.kind
+        self._start = patch.from_source
         self._locate = locate
         # By id. The result itself is held, so that its id stays its own.
         self._beside: dict[int, tuple[torch.Tensor, torch.Tensor, Unwritten]] = {}
@@ -64,7 +65,7 @@ class Formula:
         known = self._beside.get(id(call.args[0]))
         if call.is_in_place:
             self._beside.pop(id(result), None)
-        elif call.name == FORMS[self._kind][0]:
+        elif call.name == FORMS[self._kind][0] and self._may_start_here():
             is_softmax = self._kind is PatchKind.LOG_SOFTMAX
             x = call.args[0].log_softmax(axis_of(call)) if is_softmax else call.args[0]
             self._beside[id(result)] = (result, x, Unwritten(call.outline(), self._locate()))
@@ -96,6 +97,11 @@ class Formula:
             x = self._beside[id(call.args[0])][1] - x
         result = FORMS[self._kind][1](x)
         return result * call.args[1] if call.name == "rdiv" else result
+
+    def _may_start_here(self) -> bool:
+        """To follow every softmax of a model would double the memory of its attention."""
+        here = source_of(self._locate())
+        return (here.file, here.line) == (self._start.file, self._start.line)
 
     @staticmethod
     def _operand_of(call: Call) -> Any:

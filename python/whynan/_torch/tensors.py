@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Callable
 
 import torch
 
@@ -13,15 +15,21 @@ from whynan._torch import private
 
 Positions = list[list[int]]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_POSITIONS = 4096
+_LARGEST_PIECE = 1 << 19
+# What allocators and libraries say, on the host and on devices.
+_OUT_OF_MEMORY = re.compile(
+    "can't allocate memory|out of memory|bad_alloc|_ALLOC_FAILED|can't start new thread"
+    "|could not (create|execute) a primitive$"
+)
 HALVES = (torch.float16, torch.bfloat16)
 
 
 def peaks(tensors: Sequence[torch.Tensor]) -> list[float]:
     """The largest magnitude of each: NaN or inf if it holds one."""
     try:
-        found = _core.peaks_of_tensors(tensors, _PLAIN, private.to_dlpack)
+        found = _core.peaks_of_tensors(tensors, PLAIN, private.to_dlpack)
     except (BufferError, RuntimeError, TypeError):
         found = None  # Sparse, complex or quantised.
     return _peaks_by_torch(tensors) if found is None else found
@@ -41,7 +49,7 @@ def is_on_accelerator(tensor: torch.Tensor) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    is_torchs = isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     return is_torchs or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
 
 
@@ -105,12 +113,25 @@ def dtype_of(dtype: object) -> _core.DType:
     return _core.DType.__members__.get(str(dtype).removeprefix("torch."), _core.DType.float32)
 
 
-def value_of(tensor: torch.Tensor) -> _core.Value:
+def pieces(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover a tensor in order, so that work on it needs no copy of its size."""
+    inner = math.prod(shape[1:])
+    if math.prod(shape) <= _LARGEST_PIECE:
+        yield ()
+    elif inner <= _LARGEST_PIECE:
+        step = _LARGEST_PIECE // inner
+        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
+    else:
+        for row in range(shape[0]):
+            yield from ((slice(row, row + 1), *rest) for rest in pieces(shape[1:]))
+
+
+def value_of(tensor: torch.Tensor, *, with_positions: bool = True) -> _core.Value:
     value = _core.Value(dtype=dtype_of(tensor.dtype), stats=stats_of(tensor))
     if not tensor.is_nested:
         value.shape = list(tensor.shape)
-    if has_bad(value.stats) and is_readable(tensor) and tensor.element_size() > 1:
-        value.bad_positions = positions_of(~torch.isfinite(tensor))
+    if with_positions and has_bad(value.stats):
+        value.bad_positions = bad_positions(tensor)
     return value
 
 
@@ -120,20 +141,36 @@ def value_of_number(number: float) -> _core.Value:
     )
 
 
+def bad_positions(tensor: torch.Tensor) -> Positions:
+    if not is_readable(tensor) or tensor.element_size() == 1:
+        return []
+    return _positions(tensor.detach(), lambda piece: ~torch.isfinite(piece))
+
+
 def positions_of(marked: torch.Tensor) -> Positions:
-    positions = []
-    for axis, size in enumerate(marked.shape):
-        along = marked.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten()
-        positions.append(along.tolist() if len(along) <= _MOST_POSITIONS else [])
-    return positions
+    return _positions(marked, lambda piece: piece)
+
+
+def _positions(tensor: torch.Tensor, mark: Callable[[torch.Tensor], torch.Tensor]) -> Positions:
+    found = [tensor.new_zeros(size, dtype=torch.bool) for size in tensor.shape]
+    for index in pieces(tensor.shape):
+        marked = mark(tensor[index])
+        for axis, along in enumerate(found):
+            rows = marked.movedim(axis, 0).reshape(marked.shape[axis], -1)
+            along[index[axis : axis + 1]] |= rows.any(1)
+    listed = [along.nonzero().flatten() for along in found]
+    return [along.tolist() if len(along) <= _MOST_POSITIONS else [] for along in listed]
 
 
 def row_peaks(tensor: torch.Tensor, axis: int) -> list[float]:
     if not tensor.is_floating_point() or tensor.numel() == 0 or not is_readable(tensor):
         return []
-    rows = tensor.detach().movedim(axis, 0).reshape(tensor.shape[axis], -1)
-    largest: list[float] = rows.nan_to_num(0, 0, 0).abs().amax(1).tolist()
-    return largest
+    rows = tensor.detach().movedim(axis, 0)
+    largest = rows.new_zeros(len(rows))
+    for index in pieces(rows.shape):
+        piece = rows[index].nan_to_num(0, 0, 0).abs_()
+        largest[index[:1]] = largest[index[:1]].maximum(piece.reshape(len(piece), -1).amax(1))
+    return largest.tolist()
 
 
 def are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -142,4 +179,7 @@ def are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
         return False
     if not (is_readable(one) and is_readable(other)):
         return False
-    return torch.allclose(one.detach(), other.detach(), rtol=1e-5, atol=0, equal_nan=True)
+    return all(
+        torch.allclose(one.detach()[i], other.detach()[i], rtol=1e-5, atol=0, equal_nan=True)
+        for i in pieces(one.shape)
+    )

@@ -16,14 +16,17 @@ from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._capsule.keeping import Keeping
 from whynan._core import OpClass, OperandRole, Phase, Provenance
+from whynan._memory import Allocations
 from whynan._torch import op_evidence, op_table, private, tensors
 from whynan._torch.exchanges import Exchanges
 from whynan._torch.ledger import Ledger
+from whynan._torch.restoring import Backups
 from whynan._torch.saved_ops import keep_call
 from whynan._torch.sources import Site, is_plumbing, site_from, source_of
 from whynan._torch.trees import map_leaves, tensors_in
 
 _MENDED = 0.5  # Inside the domain of a log, a root, a divisor and a probability alike.
+_MOST_NAN_LOCATED = 256
 _NUMBER_TYPES = ("number", "float", "Tensor")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _EXCHANGES = "the step computes with tensors from other processes"
@@ -38,7 +41,7 @@ class _Input(NamedTuple):
     content: Any  # A tensor or a number.
 
 
-class Tracer(private.TorchDispatchMode):
+class Tracer(private.EagerDispatchMode):
     def __init__(self, experiment: _core.Experiment, names: dict[int, str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger(self._mend)
@@ -52,7 +55,8 @@ class Tracer(private.TorchDispatchMode):
         self._records = experiment.record_ops
         self._entry_frame: FrameType | None = None
         self._op_of_node: dict[int, int] = {}
-        self._backups: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._backups = Backups()
+        self._allocations = Allocations()
         self._exchanges = Exchanges()
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -77,17 +81,18 @@ class Tracer(private.TorchDispatchMode):
         try:
             yield
         finally:
-            with torch.no_grad():
-                for tensor, content in reversed(self._backups):
-                    tensor.data.copy_(content)
+            self._backups.restore()
+            # The tracer is part of a cycle, so it must let go of all that is large.
+            self.on_output = None
+            self.ledger.close()
 
     def current_site(self) -> Site | None:
         """The line of the user's code that the running call is at."""
         return self._locate()[0] or self.site
 
-    def trace(self, targets: list[torch.Tensor]) -> _core.Trace:
-        ids = [self.ledger.read(target) for target in targets]
-        return _core.Trace(values=self.ledger.values, ops=self.ledger.ops, targets=ids)
+    def trace(self, targets: list[int]) -> _core.Trace:
+        """The targets are values of the ledger."""
+        return _core.Trace(values=self.ledger.values, ops=self.ledger.ops, targets=targets)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -128,6 +133,8 @@ class Tracer(private.TorchDispatchMode):
         written = _written_by(func, name, arguments)
         for tensor in written:
             self._back_up(tensor)
+        if torch.Tag.inplace_view in func.tags and self._is_the_scripts(args[0]):
+            self._backups.before_change(args[0])
 
         op, inputs = None, []
         if self._records:
@@ -137,7 +144,8 @@ class Tracer(private.TorchDispatchMode):
             op.uses_running_statistics = name == "batch_norm" and not arguments.get("training")
             if written:
                 # The evidence is gathered afterwards, from the operands as they were.
-                copies = {id(tensor): tensor.clone() for tensor in written}
+                read = [] if _needs_no_copy(name) else written
+                copies = {id(tensor): tensor.clone() for tensor in read}
                 inputs = [_Input(each, copies.get(id(item), item)) for each, item in inputs]
                 original_args = [copies.get(id(item), item) for item in args]
         try:
@@ -152,10 +160,12 @@ class Tracer(private.TorchDispatchMode):
         fresh = [each for each in outputs if not self.ledger.shares_memory(each, given)]
         for tensor in fresh:
             self.ledger.note_new(tensor)
+            if tensor.is_cpu and tensors.is_readable(tensor):
+                self._allocations.note(tensor.nbytes)
             if op_table.class_of(name) is OpClass.ALLOCATE and tensors.is_readable(tensor):
                 is_poisoned = self._experiment.poison_new_memory and tensor.is_floating_point()
                 tensor.fill_(math.nan if is_poisoned else 0)
-        if op is not None and self._add_outputs(op, outputs, [*fresh, *written]):
+        if op is not None and self._add_outputs(op, inputs, outputs, [*fresh, *written]):
             if any(tensors.has_bad(self.ledger.values[each].stats) for each in op.outputs):
                 call = (func, original_args if written else args, kwargs)
                 self._examine(op, inputs, outputs[0], call)
@@ -179,9 +189,12 @@ class Tracer(private.TorchDispatchMode):
         ]
         self._add_failure(self._open(name), inputs, arguments, error)
 
+    def _is_the_scripts(self, tensor: torch.Tensor) -> bool:
+        return not self.ledger.is_new(tensor) and tensors.is_readable(tensor)
+
     def _back_up(self, tensor: torch.Tensor) -> None:
-        if not self.ledger.is_new(tensor) and tensors.is_readable(tensor):
-            self._backups.append((tensor, tensor.detach().clone()))
+        if self._is_the_scripts(tensor):
+            self._backups.before_write(tensor)
 
     def _mend(self, value_id: int, tensor: torch.Tensor) -> None:
         if value_id in self._to_mend and tensor.is_floating_point():
@@ -268,15 +281,25 @@ class Tracer(private.TorchDispatchMode):
             literal.provenance = Provenance.DATA
 
     def _add_outputs(
-        self, op: _core.Op, outputs: list[torch.Tensor], changed: list[torch.Tensor]
+        self,
+        op: _core.Op,
+        inputs: list[_Input],
+        outputs: list[torch.Tensor],
+        changed: list[torch.Tensor],
     ) -> bool:
         """False for an op that only hands on what the trace has already."""
         ledger = self.ledger
         if outputs and not changed and all(map(ledger.knows, outputs)):
             return False
         is_changed = {id(tensor) for tensor in changed}
+        # Where a NaN sits matters near its origin, and not all the way through the model.
+        is_spreading = op.phase is not Phase.DATA and any(
+            ledger.values[each.operand.value].stats.nan > _MOST_NAN_LOCATED for each in inputs
+        )
         op.outputs = [
-            ledger.add_write(tensor) if id(tensor) in is_changed else ledger.add_view(tensor)
+            (ledger.add_write if id(tensor) in is_changed else ledger.add_view)(
+                tensor, with_positions=not is_spreading
+            )
             for tensor in outputs
         ]
         return True
@@ -333,6 +356,11 @@ def _written_by(func: Any, name: str, arguments: dict[str, Any]) -> list[torch.T
         formals = private.schema_of(func).arguments
         names = tuple(each.name for each in formals if each.alias_info and each.alias_info.is_write)
     return tensors_in([arguments.get(each) for each in names])
+
+
+def _needs_no_copy(name: str) -> bool:
+    """Whether an op in place reads nothing of what it writes, or makes no bad element."""
+    return op_table.ignores_first_argument(name) or name == "relu"
 
 
 def _add_violation(op: _core.Op, inputs: list[_Input], arguments: dict[str, Any]) -> None:

@@ -12,16 +12,17 @@ from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._core import Harm
 from whynan._torch import private, tensors
+from whynan._torch.backward import Graph, GraphBudget, gradients_shown
 from whynan._torch.batches import Batches
 from whynan._torch.incident import Incident, is_distributed
 from whynan._torch.patching import Patcher
 from whynan._torch.recording import Aim, Recording
 from whynan._torch.remainder import Remainder
-from whynan._torch.replay import Replay
+from whynan._torch.replay import Replay, is_the_steps
 from whynan._torch.spelling import changed_line
 from whynan._torch.tape import Entry, Frozen, outside_tensor
 from whynan._torch.tracer import CannotRepeatError
-from whynan._torch.weights import Weights, leaves_behind
+from whynan._torch.weights import Weights
 
 _FRESH_DEVIATION = 0.02
 
@@ -44,6 +45,9 @@ class WholeStep(Replay):
         self._patcher = Patcher(experiment, self._tracer.current_site)
         self._initialised = ExitStack()
         self._reloaded: dict[int, torch.Tensor] = {}
+        self._fresh: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
+        self._budget = GraphBudget()
+        self._keep_what_is_read_last()
 
     def attempt(self, reloaded: dict[int, torch.Tensor]) -> _core.Trial:
         """`reloaded` holds, by id, what takes the place of the tensors of a batch."""
@@ -57,19 +61,31 @@ class WholeStep(Replay):
             except CannotRepeatError:
                 trial.is_refused = True
             except (Exception, SystemExit) as raised:
+                if not is_the_steps(raised):
+                    raise
                 trial.error = describe_error(raised)
-                trial.is_refused = tensors.is_out_of_memory(raised)
         trial.is_refused |= not self._patcher.made_every_change
         if not trial.is_refused:
             trial.changed_line = changed_line(self._patcher.uses)
         return trial
+
+    def _keep_what_is_read_last(self) -> None:
+        entries, remainder = self._recording.entries, self._remainder
+        kept = [*entries[-1:], *(entry for entry in entries if entry.kind.differentiates)]
+        for entry in kept:
+            if entry.kind.differentiates:
+                self._will_read(entry.inputs[:1])
+        if remainder is not None:
+            kept += [*remainder.twins.values(), remainder.loss[0]]
+            self._will_read(each for entry in remainder.entries for each in entry.inputs)
+        self._readers.update(entry.serial for entry in kept)
 
     def _fill(self, trial: _core.Trial) -> None:
         recording, harm = self._recording, self._incident.harm
         last = recording.entries[-1:]
         for entry in recording.entries[: -1 if recording.aim is Aim.GRADIENTS else None]:
             self._play(entry)
-        results = list(self._targets) if recording.aim is Aim.STATISTICS else []
+        results = list(self._statistics) if recording.aim is Aim.STATISTICS else []
         if self._remainder is not None:
             ends = [self._play_remainder(self._remainder)]
         elif recording.aim is Aim.GRADIENTS:
@@ -90,8 +106,8 @@ class WholeStep(Replay):
         if losses:
             loss = torch.stack([each.reshape(()) for each in losses]).sum()
             trial.loss = float(loss.detach()) / (self._incident.loss_scale or 1)
-            if loss.requires_grad and not tensors.is_bad(loss):
-                trial.gradients = list(map(tensors.stats_of, self._gradients_of(loss)))
+            if loss.requires_grad and not (tensors.is_bad(loss) or self._budget.is_spent):
+                trial.gradients = self._gradients_of(loss)
 
     def _fill_from_own_gradients(self, trial: _core.Trial, ends: list[torch.Tensor]) -> None:
         """The script calls `autograd.grad` itself, or computes with the gradients."""
@@ -112,30 +128,32 @@ class WholeStep(Replay):
             self._play(entry)
         return self._output_of(*remainder.loss)
 
-    def _gradients_of(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        """Unlike `backward`, `grad` wakes no hook that would update weights or other processes."""
-        weights = [leaf for leaf in leaves_behind([loss]) if self._is_weight(leaf)]
-        start = torch.full_like(loss, self._experiment.gradient_scale)
-        options = {"retain_graph": True, "allow_unused": True}
-        try:
-            found = (
-                self._call(self._tracer.call, torch.autograd.grad, (loss, weights, start), options)
-                if weights
-                else ()
-            )
-        except RuntimeError as error:
-            if "use_reentrant" not in str(error) or is_distributed():
-                raise
-            self._targets = []
-            with self._collecting_gradients([loss]):
-                self._call(self._tracer.call, torch.autograd.backward, (loss,), {})
-            found = self._targets
-        return [gradient for gradient in found if gradient is not None]
+    def _gradients_of(self, loss: torch.Tensor) -> list[_core.Stats]:
+        """Unlike `backward`, `grad` wakes no hook that would call other processes."""
+        with torch.enable_grad():
+            loss = loss * self._experiment.gradient_scale
+        graph = Graph([loss], self._first_node)
+        leaves, found = self._leaves_of(graph), []
+
+        def read(position: int, gradient: torch.Tensor) -> None:
+            if self._is_weight(leaves[position]):
+                found.append(tensors.stats_of(gradient))
+
+        weights = list(filter(self._is_weight, graph.leaves))
+        options = {"retain_graph": graph.reaches_the_scripts}
+        with gradients_shown(leaves, read):
+            if graph.is_reentrant and not is_distributed():
+                self._call(self._tracer.call, torch.autograd.backward, (loss,), options)
+            elif weights:
+                options["allow_unused"] = True
+                self._call(self._tracer.call, torch.autograd.grad, (loss, weights), options)
+        return found
 
     def _call(self, call: Any, function: Any, args: Any, kwargs: Any) -> Any:
         with ExitStack() as stack:
             if self._incident.harm is Harm.EVALUATION:
                 stack.enter_context(torch.enable_grad())  # To see that the fix leaves them alive.
+                stack.enter_context(self._budget.applied())
             if self._patcher.is_needed:
                 stack.enter_context(self._patcher)
             return call(function, args, kwargs)
@@ -168,13 +186,20 @@ class WholeStep(Replay):
         if not (is_absurd or tensors.is_bad(tensor)):
             return
         if is_weight:
-            drawn = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
-            fresh = (_FRESH_DEVIATION * drawn).to(tensor)
+            fresh = self._fresh_weight(tensor)
         elif name.startswith("running_") or tensor.isnan().any():
             fresh = torch.full_like(tensor, name == "running_var")
         else:
             return  # A mask.
         self._initialised.enter_context(holding([(tensor, fresh)]))
+
+    def _fresh_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        """All share one run of random numbers, so that the model is not in memory twice."""
+        key, count = (weight.device, weight.dtype), weight.numel()
+        if key not in self._fresh or len(self._fresh[key]) < count:
+            drawn = torch.randn(count, generator=torch.Generator().manual_seed(0), device="cpu")
+            self._fresh[key] = drawn.mul_(_FRESH_DEVIATION).to(weight)
+        return self._fresh[key][:count].view(weight.shape)
 
 
 @contextmanager

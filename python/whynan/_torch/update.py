@@ -13,10 +13,21 @@ from whynan._boot.facts import describe_error
 from whynan._core import Phase, Provenance
 from whynan._torch import private, tensors
 from whynan._torch.incident import Update, group_of
-from whynan._torch.replay import named, neutral_modes
+from whynan._torch.replay import is_the_steps, named
+from whynan._torch.restoring import neutral_modes, objects_kept
 from whynan._torch.sources import Site
 from whynan._torch.tracer import Tracer
 from whynan._torch.weights import parameters_of
+
+# These treat each element by itself, so a large weight can be updated a piece at a time.
+_ELEMENTWISE = frozenset(
+    getattr(torch.optim, name)
+    for name in (
+        "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop",
+        "Rprop", "ASGD",
+    )
+)  # fmt: skip
+_Index = tuple[slice, ...]
 
 
 def repeat_update(
@@ -29,15 +40,23 @@ def repeat_update(
     tracer = Tracer(experiment, {})
     tracer.site, tracer.phase = site, Phase.UPDATE
     error = ""
-    with neutral_modes(experiment, []), tracer.undoing_writes():
-        optimizer, copy = _copy_for(update, weight, name, experiment, tracer)
+    pieces = _pieces_of(update, weight)
+    index = next(
+        (each for each in pieces if not each or tensors.is_bad(weight.detach()[each])), pieces[0]
+    )
+    with neutral_modes(experiment, []), objects_kept([update.optimizer]), tracer.undoing_writes():
+        optimizer, copy = _copy_for(update, weight, index, name, experiment, tracer)
         try:
             tracer.call(optimizer.step, (), {})
         except Exception as raised:
+            if not is_the_steps(raised):
+                raise
             error = describe_error(raised)
-        trace = tracer.trace([copy])
+        trace = tracer.trace([tracer.ledger.read(copy)])
     trace.error = error
     trace.gaps = ["the update was repeated from what it left, as the weights before it are gone"]
+    if index:
+        trace.gaps = [*trace.gaps, f"only {copy.numel()} elements of the weight were repeated"]
     return trace
 
 
@@ -46,28 +65,45 @@ def attempt_update(update: Update, experiment: _core.Experiment) -> _core.Trial:
     if experiment.patches or experiment.rows or experiment.widen:
         return _core.Trial(is_refused=True)
     gradients, results = [], []
-    for weight in parameters_of(update.optimizer):
-        if weight.grad is None:
-            continue
-        tracer = Tracer(experiment, {})
-        with neutral_modes(experiment, []), tracer.undoing_writes():
-            optimizer, copy = _copy_for(update, weight, "", experiment, tracer)
-            tracer.call(optimizer.step, (), {})
+    with neutral_modes(experiment, []), objects_kept([update.optimizer]):
+        for weight in parameters_of(update.optimizer):
+            if weight.grad is None:
+                continue
             gradients.append(tensors.stats_of(weight.grad))
-            results.append(tensors.stats_of(copy))
+            for index in _pieces_of(update, weight):
+                tracer = Tracer(experiment, {})
+                with tracer.undoing_writes():
+                    optimizer, copy = _copy_for(update, weight, index, "", experiment, tracer)
+                    tracer.call(optimizer.step, (), {})
+                    results.append(tensors.stats_of(copy))
     return _core.Trial(gradients=gradients, results=results)
 
 
+def _pieces_of(update: Update, weight: torch.Tensor) -> list[_Index]:
+    is_dense = weight.grad is not None and all(map(tensors.is_readable, (weight, weight.grad)))
+    can_split = type(update.optimizer) in _ELEMENTWISE and is_dense
+    return list(tensors.pieces(weight.shape)) if can_split else [()]
+
+
 def _copy_for(
-    update: Update, weight: torch.Tensor, name: str, experiment: _core.Experiment, tracer: Tracer
+    update: Update,
+    weight: torch.Tensor,
+    index: _Index,
+    name: str,
+    experiment: _core.Experiment,
+    tracer: Tracer,
 ) -> tuple[Any, torch.Tensor]:
-    """An optimizer that holds nothing but a copy of `weight`, and that copy."""
+    """An optimizer that holds nothing but a copy of a piece of `weight`, and that copy."""
 
     def copy_of(tensor: Any, provenance: Provenance, label: str) -> Any:
         if not isinstance(tensor, torch.Tensor):
             return tensor
         is_kept = provenance is Provenance.GRADIENT or id(tensor) in update.bad_from_start
-        copy = tensor.detach().clone() if is_kept else tensor.detach().nan_to_num()
+        piece = tensor.detach()
+        if index and piece.shape == weight.shape:
+            piece = piece[index]
+        copy = piece.clone() if is_kept else piece.nan_to_num()
+        tracer.ledger.note_new(copy)
         tracer.ledger.describe(copy, partial(named, provenance, label))
         return copy
 

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <string>
+
 #include "finding/report.h"
 #include "rules/context.h"
 #include "rules/rule.h"
@@ -5,6 +8,8 @@
 
 namespace whynan::rules {
 namespace {
+
+bool is_about_memory(const std::string& gap) { return gap.starts_with("memory is too short"); }
 
 std::optional<Finding> check(const Inquiry& inquiry) {
   const Trace& trace = inquiry.trace;
@@ -23,6 +28,8 @@ std::optional<Finding> check(const Inquiry& inquiry) {
                                         ? "it was computed in an earlier step"
                                         : "it was computed by code that could not be recorded"});
     finding.fixes = {{"Check that value with `whynan.stats` where it is made."}};
+  } else if (std::ranges::any_of(trace.gaps, is_about_memory)) {
+    finding.fixes = {{"Rerun with more memory to spare, so that the step can be repeated."}};
   } else {
     finding.fixes = {
         {"Rerun in one process without compilation, so that the whole step can be repeated."}};
