@@ -12,31 +12,14 @@
 #include "capsule/file.h"
 #include "capsule/selection.h"
 #include "io/read_error.h"
-#include "io/sink.h"
+#include "os_errors.h"
 #include "record.h"
-#include "report/text.h"
 
 namespace whynan::bindings {
 namespace {
 
 using namespace nb::literals;
 using namespace capsule;
-
-// Python's callers deal with a file that cannot be read or written as with any other.
-template <typename Action>
-auto with_os_errors(Action action) {
-  const auto raise = [](const std::exception& error) {
-    PyErr_SetString(PyExc_OSError, report::valid_utf8(error.what()).c_str());
-    return nb::python_error();
-  };
-  try {
-    return action();
-  } catch (const io::ReadError& error) {
-    throw raise(error);
-  } catch (const io::WriteError& error) {
-    throw raise(error);
-  }
-}
 
 void bind_contents(nb::module_& m) {
   bind_record<SavedTensor>(m, "SavedTensor")
@@ -73,13 +56,19 @@ void bind_contents(nb::module_& m) {
       .def_static(
           "read",
           [](const std::filesystem::path& path) {
-            return with_os_errors([&] { return read(path); });
+            try {
+              return read(path);
+            } catch (const io::ReadError& error) {
+              raise_os_error(error.what());
+            }
           },
           "path"_a)
       .def(
           "write",
           [](const Capsule& saved, const std::filesystem::path& path) {
-            with_os_errors([&] { write(saved, path); });
+            constexpr output::Kind kKind = output::Kind::kCapsule;
+            writing(kKind, path,
+                    [&] { output::write(kKind, path, bytes_of(saved), output::kUnknownSources); });
           },
           "path"_a)
       .def(
@@ -101,9 +90,6 @@ void bind_capsule(nb::module_& m) {
   m.def("select_ops", &select_ops, "trace"_a, "sighting"_a, "report"_a);
   m.def("describe_op", &describe_op, "trace"_a, "op"_a);
   m.def("tensor_name", &tensor_name, "value"_a);
-  m.def(
-      "is_capsule", [](const nb::bytes& head) { return is_capsule({head.c_str(), head.size()}); },
-      "head"_a);
   m.attr("CAPSULE_SIZE_CAP") = kSizeCap;
 }
 

@@ -1,6 +1,9 @@
 #include "cli/command.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
@@ -40,7 +43,7 @@ auto paths_in(std::vector<std::string> Request::* member) {
 }
 
 template <typename Request>
-int deliver(const Request& request, const std::function<ReportData()>& job) {
+int deliver(const Request& request, const std::function<cli::Result()>& job) {
   return cli::deliver(request.delivery, job);
 }
 
@@ -61,8 +64,14 @@ void bind_command(nb::module_& m) {
   nb::class_<cli::Run>(m, "Run")
       .def_ro("target", &cli::Run::target)
       .def_prop_ro("arguments", &arguments_of)
-      .def_prop_ro("json_path", [](const cli::Run& run) { return to_path(run.delivery.json_path); })
-      .def_prop_ro("html_path", [](const cli::Run& run) { return to_path(run.delivery.html_path); })
+      .def("can_write_files",
+           [](const cli::Run& run) { return cli::can_write_files(run.delivery); })
+      .def(
+          "write_files",
+          [](const cli::Run& run, ReportData& report) {
+            return cli::write_files(run.delivery, report, output::kUnknownSources);
+          },
+          "report"_a)
       .def(
           "adjust",
           [](const cli::Run& run, ReportData& report) { cli::adjust(run.delivery, report); },
@@ -93,10 +102,7 @@ void bind_command(nb::module_& m) {
 
   m.def("parse_command", &parse_command, "arguments"_a);
   m.def("refusal", &cli::refusal, "problem"_a, "hint"_a);
-  m.def(
-      "is_replaceable",
-      [](const nb::bytes& start) { return cli::is_replaceable({start.c_str(), start.size()}); },
-      "start"_a);
+  m.attr("CANNOT_DO") = cli::kCannotDo;
   m.def("version", &cli::version);
 }
 

@@ -47,7 +47,7 @@ class PythonSubject : public precision::Subject {
   Staged stage(const Trial& repair) override {
     return nb::cast<Staged>(subject_.attr("stage")(Trial(repair)));
   }
-  void publish() override { subject_.attr("publish")(); }
+  std::string publish() override { return nb::cast<std::string>(subject_.attr("publish")()); }
 
  private:
   nb::object subject_;

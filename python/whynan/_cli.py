@@ -38,12 +38,16 @@ def _examine(command: _core.Check | _core.Precision | _core.Replay) -> int:
         if isinstance(command, _core.Precision):
             from whynan._precision import examine
 
-            return command.deliver(lambda: examine(command))
+            return command.deliver(lambda: (examine(command), _files_of(command)))
         from whynan._capsule.replay import replay
 
-        return command.deliver(lambda: replay(command.capsule))
+        return command.deliver(lambda: (replay(command.capsule), [command.capsule]))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _files_of(command: _core.Precision) -> list[str]:
+    return [path for path in (command.model, *command.inputs, command.actual) if path]
 
 
 def _check(command: _core.Check) -> int:

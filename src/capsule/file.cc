@@ -10,7 +10,6 @@
 
 #include "formats/checkpoints/safetensors.h"
 #include "io/read_error.h"
-#include "io/staging.h"
 #include "numeric/dtype.h"
 #include "report/json.h"
 
@@ -122,7 +121,7 @@ bool is_capsule(std::string_view head) {
          head.substr(0, kWithin).find(fmt::format("\"{}\"", kVersionKey)) != std::string_view::npos;
 }
 
-void write(const Capsule& capsule, const std::filesystem::path& path) {
+std::string bytes_of(const Capsule& capsule) {
   Json header = {{"__metadata__", metadata_of(capsule)}};
   std::size_t size = 0;
   for (const auto& [name, tensor] : capsule.tensors) {
@@ -139,7 +138,7 @@ void write(const Capsule& capsule, const std::filesystem::path& path) {
   for (std::size_t i = 0; i < kSizeField; ++i) bytes += static_cast<char>(text.size() >> (8 * i));
   bytes += text;
   for (const auto& [name, tensor] : capsule.tensors) bytes += tensor.bytes;
-  io::replace_file(path, bytes);
+  return bytes;
 }
 
 Capsule read(const std::filesystem::path& path) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 #include "capsule/capsule.h"
@@ -10,8 +11,7 @@ namespace whynan::capsule {
 
 bool is_capsule(std::string_view head);
 
-// All of the file or none of it appears, in place of any that is there. Throws `io::WriteError`.
-void write(const Capsule& capsule, const std::filesystem::path& path);
+std::string bytes_of(const Capsule& capsule);
 
 // Throws `io::ReadError`.
 Capsule read(const std::filesystem::path& path);

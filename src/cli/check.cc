@@ -9,7 +9,7 @@
 
 #include "cli/delivery.h"
 #include "io/read_error.h"
-#include "io/staging.h"
+#include "output/output.h"
 #include "repair/copy.h"
 #include "report/text.h"
 #include "scan/scan.h"
@@ -66,22 +66,25 @@ int check(const Check& command, const std::vector<scan::Reader>& lent_readers,
   }
   const auto run = [&](const std::vector<std::string>& paths, const scan::Cluster& where) {
     ProgressBar bar;
-    return scan::run(paths, {command.is_deep, command.jobs, lent_readers,
+    return scan::run(paths, {command.is_deep,
+                             command.jobs,
+                             lent_readers,
                              [&](std::int64_t done, std::int64_t total) {
                                if (on_tick) on_tick();
                                bar.show(done, total);
                              },
-                             where});
+                             where,
+                             {command.delivery.json_path, command.delivery.html_path}});
   };
   const auto cannot_write = [&](const std::exception& error) {
-    return refuse(fmt::format("cannot write the copy to '{}': {}", command.fix_path, error.what()));
+    return refuse(output::refusal(output::Kind::kCopy, command.fix_path, error.what()));
   };
   try {
     if (!command.fix_path.empty()) repair::require_writable(command.fix_path);
     std::unique_ptr<scan::Scan> scanned;
     const int status = deliver(command.delivery, [&] {
       scanned = run(command.paths, cluster);
-      return scan::report_of(*scanned);
+      return Result(scan::report_of(*scanned), scan::files_of(*scanned));
     });
     if (!command.fix_path.empty() && scanned) {
       const repair::Copy copy =

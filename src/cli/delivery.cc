@@ -1,16 +1,10 @@
 #include "cli/delivery.h"
 
-#include <fmt/core.h>
-
 #include <cerrno>
-#include <filesystem>
 
 #include "diagnose/conclude.h"
 #include "diagnose/ignore.h"
-#include "io/read_error.h"
-#include "io/sink.h"
-#include "io/source.h"
-#include "io/staging.h"
+#include "output/output.h"
 #include "report/html/page.h"
 #include "report/json.h"
 #include "report/terminal.h"
@@ -19,19 +13,37 @@
 namespace whynan::cli {
 namespace {
 
-namespace fs = std::filesystem;
+using output::Kind;
 
-// `--json data.csv labels.csv` is a forgotten file name, so only a report is ever replaced.
-void require_report_path(const std::string& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw io::WriteError("it is a folder");
-  if (fs::exists(path, ignored) && !fs::is_regular_file(path, ignored)) return;
-  if (fs::exists(path, ignored)) {
-    if (!is_replaceable(io::read_up_to(*io::open_file(path), 64))) {
-      throw io::WriteError("it exists, and is not a report of whynan's");
+// One file's refusal does not cost the other. False if there was any.
+bool for_each_file(const Delivery& delivery,
+                   const std::function<void(Kind, const std::string&)>& action) {
+  bool is_done = true;
+  for (const auto& [kind, path] :
+       {std::pair(Kind::kReport, delivery.json_path), std::pair(Kind::kPage, delivery.html_path)}) {
+    try {
+      if (!path.empty() && path != "-") action(kind, path);
+    } catch (const io::WriteError& error) {
+      refuse(output::refusal(kind, path, error.what()));
+      is_done = false;
     }
   }
-  const io::Staging trial(path);
+  return is_done;
+}
+
+bool print_report(const Delivery& delivery, const ReportData& report) {
+  std::FILE* stream = text_stream(delivery);
+  const std::string text = report::to_terminal(report, report::wants_colour(fileno(stream)));
+  // A reader that leaves early, as `head` does, has seen what it wanted.
+  if (!print(stream, text) && errno != EPIPE) {
+    refuse("cannot write the report's text");
+    return false;
+  }
+  if (delivery.json_path == "-" && !print(stdout, report::to_json(report))) {
+    refuse("cannot write the report to standard output");
+    return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -55,42 +67,31 @@ void adjust(const Delivery& delivery, ReportData& report) {
   report.is_strict = delivery.is_strict;
 }
 
-bool is_replaceable(std::string_view start) {
-  return start.empty() || start.starts_with("{\n  \"schema\": ") ||
-         start.starts_with(report::kPageStart);
+bool can_write_files(const Delivery& delivery) {
+  return for_each_file(delivery, output::require_writable);
 }
 
-int deliver(const Delivery& delivery, const std::function<ReportData()>& job) {
-  const std::string& json_path = delivery.json_path;
-  const bool is_json_in_file = !json_path.empty() && json_path != "-";
-  std::string path;
-  const auto cannot_write = [&](const std::exception& error) {
-    return refuse(fmt::format("cannot write the report to '{}': {}", path, error.what()));
-  };
-  try {
-    if (is_json_in_file) require_report_path(path = json_path);
-    if (!delivery.html_path.empty()) require_report_path(path = delivery.html_path);
-    ReportData report = job();
-    adjust(delivery, report);
-    std::FILE* stream = text_stream(delivery);
-    const std::string text = report::to_terminal(report, report::wants_colour(fileno(stream)));
-    // A reader that leaves early, as `head` does, has seen what it wanted.
-    if (!print(stream, text) && errno != EPIPE) return refuse("cannot write the report's text");
-    if (json_path == "-" && !print(stdout, report::to_json(report))) {
-      return refuse("cannot write the report to standard output");
-    }
-    if (is_json_in_file) io::replace_file(path = json_path, report::to_json(report));
-    if (!delivery.html_path.empty()) {
+bool write_files(const Delivery& delivery, ReportData& report, const output::Sources& sources) {
+  return for_each_file(delivery, [&](Kind kind, const std::string& path) {
+    if (kind == Kind::kPage) {
       scan::load_images(report);
-      io::replace_file(path = delivery.html_path, report::to_html(report));
+      output::write(kind, path, report::to_html(report), sources);
+    } else {
+      // It says little more than the terminal shows, and other programs are meant to read it.
+      output::write(kind, path, report::to_json(report),
+                    sources.value_or(std::vector<std::filesystem::path>{}));
     }
-    // There is no script here whose own status could tell of a crash.
-    return verdict_of(report) == Verdict::kFailing ? 1 : diagnose::exit_status(report);
-  } catch (const io::WriteError& error) {
-    return cannot_write(error);
-  } catch (const io::ReadError& error) {
-    return cannot_write(error);
-  }
+  });
+}
+
+int deliver(const Delivery& delivery, const std::function<Result()>& job) {
+  if (!can_write_files(delivery)) return kCannotDo;
+  auto [report, sources] = job();
+  adjust(delivery, report);
+  const bool is_printed = print_report(delivery, report);
+  if (!write_files(delivery, report, sources) || !is_printed) return kCannotDo;
+  // There is no script here whose own status could tell of a crash.
+  return verdict_of(report) == Verdict::kFailing ? 1 : diagnose::exit_status(report);
 }
 
 }  // namespace whynan::cli

@@ -4,9 +4,11 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "cli/command.h"
 #include "finding/report.h"
+#include "output/access.h"
 
 namespace whynan::cli {
 
@@ -22,11 +24,15 @@ std::FILE* text_stream(const Delivery& delivery);
 // Applies `--ignore` and `--strict`.
 void adjust(const Delivery& delivery, ReportData& report);
 
-// Whether a file that begins so may be replaced by a report: it is an earlier one, or empty.
-bool is_replaceable(std::string_view start);
+// Each prints why the file of `--json` or `--html` cannot be written, and then gives false.
+bool can_write_files(const Delivery& delivery);
+bool write_files(const Delivery& delivery, ReportData& report, const output::Sources& sources);
+
+// A report, with the files that it tells of.
+using Result = std::pair<ReportData, output::Sources>;
 
 // Runs `job`, prints its report, writes the files, and gives the exit status. A file that cannot be
 // written is refused before the job starts.
-int deliver(const Delivery& delivery, const std::function<ReportData()>& job);
+int deliver(const Delivery& delivery, const std::function<Result()>& job);
 
 }  // namespace whynan::cli

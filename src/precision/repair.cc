@@ -68,11 +68,11 @@ std::string obstacle_to(const Job& job, const Plan& plan) {
 void repair(Subject& subject, const Job& job, const Plan& plan, ReportData& report) {
   Written written{{.problem = obstacle_to(job, plan)}};
   if (written.file.problem.empty()) written = write_with_margin(subject, job, plan);
+  if (written.file.problem.empty()) written.file.problem = subject.publish();
   if (!written.file.problem.empty()) {
     report.skipped.push_back({job.fix_path, "it was not written: " + written.file.problem, true});
     return;
   }
-  subject.publish();
   const std::string description = description_of(job, plan, written.file);
   for (Finding& finding : report.findings) {
     if (finding.role != Role::kCause) continue;

@@ -35,7 +35,8 @@ class Subject {
   virtual Emulation run(const Trial& trial) = 0;
   // Writes the model with the change that `repair` describes, and loads it again.
   virtual Staged stage(const Trial& repair) = 0;
-  virtual void publish() = 0;
+  // Gives the staged model its name. Returns why it cannot, or nothing.
+  virtual std::string publish() = 0;
 };
 
 }  // namespace whynan::precision

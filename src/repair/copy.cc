@@ -7,8 +7,9 @@
 #include <set>
 
 #include "io/paths.h"
-#include "io/staging.h"
+#include "output/output.h"
 #include "repair/plan.h"
+#include "report/text.h"
 #include "scan/discover.h"
 
 namespace whynan::repair {
@@ -17,15 +18,10 @@ namespace {
 namespace fs = std::filesystem;
 using scan::File;
 
+constexpr const char* kListSuffix = ".changes.txt";
+
 fs::path without_trailing_slash(const fs::path& path) {
   return path.has_filename() ? path : path.parent_path();
-}
-
-void require_absent(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::exists(fs::symlink_status(path, ignored))) {
-    throw io::WriteError(path.native() + " exists, and whynan never overwrites");
-  }
 }
 
 std::string describe(const Change& change) {
@@ -40,8 +36,7 @@ std::string describe(const Change& change) {
   if (!place.field.empty()) text += ", field " + place.field;
   text += ": " + change.text;
   // A name must neither steer a terminal, nor start a formula in a spreadsheet.
-  const auto is_control = [](unsigned char c) { return c < ' ' || c == 0x7f; };
-  std::ranges::replace_if(text, is_control, ' ');
+  text = report::printable(text);
   if (text.find_first_of("=+-@") == text.find_first_not_of(' ')) text.insert(0, "./");
   return text + "\n";
 }
@@ -187,8 +182,7 @@ class Copier {
 }  // namespace
 
 void require_writable(const fs::path& out) {
-  require_absent(without_trailing_slash(out));
-  const io::Staging trial(without_trailing_slash(out));
+  output::require_writable(output::Kind::kCopy, without_trailing_slash(out));
 }
 
 Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, const fs::path& out,
@@ -199,18 +193,18 @@ Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, c
   const bool is_one_file = scan.files.size() == 1 && scan.files.front().input.is_named &&
                            out.has_filename() && (originals.size() == 1 || out.has_extension());
   const fs::path root = common_folder(originals);
-  Copy copy{.changes_file = is_one_file ? fs::path(target.native() + ".changes.txt")
+  Copy copy{.changes_file = is_one_file ? fs::path(target.native() + kListSuffix)
                                         : target / "whynan-changes.txt"};
-  require_absent(copy.changes_file);
+  if (is_one_file) require_writable(copy.changes_file);
 
   const auto relocate = [&](const fs::path& path) -> std::optional<fs::path> {
     const fs::path below = fs::path(scan::identity_of(path)).lexically_relative(root);
     if (is_one_file || below.empty() || *below.begin() == "..") return {};
     return fs::path(scan::identity_of(target / below));
   };
-  const io::Staging staging(target);
-  const fs::path staged = staging.folder() / "copy";
-  const fs::path staged_list = staging.folder() / "changes";
+  const output::Draft draft(output::Kind::kCopy, target);
+  const fs::path& staged = draft.path();
+  const fs::path staged_list = staged.native() + kListSuffix;
   const io::SinkPtr list = io::create_file(staged_list);
   Copier copier(scan, imputation, *list, relocate);
   for (const bool is_repairable : {true, false}) {
@@ -225,8 +219,7 @@ Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, c
   if (!fs::exists(staged)) throw io::WriteError("its only sample has to be dropped");
 
   if (!is_one_file) fs::rename(staged_list, staged / copy.changes_file.filename());
-  io::publish(staged, target);
-  if (is_one_file) io::publish(staged_list, copy.changes_file);
+  draft.publish(scan::files_of(scan));
   for (const std::string& path : paths) {
     const auto moved = relocate(path);
     copy.paths.push_back(moved && !io::expand(*moved).found.empty() ? *moved : target);

@@ -5,6 +5,7 @@
 #include "formats/config.h"
 #include "io/files.h"
 #include "io/paths.h"
+#include "report/json.h"
 #include "rules/config_rules.h"
 #include "scan/config_paths.h"
 #include "scan/images.h"
@@ -17,7 +18,9 @@ namespace fs = std::filesystem;
 constexpr std::size_t kLargestText = std::size_t{4} << 20;
 
 std::optional<Syntax> syntax_of(const Input& input) {
-  if (!input.encoding || input.purpose == Purpose::kYoloLabels) return {};
+  if (!input.encoding || input.purpose == Purpose::kYoloLabels ||
+      report::is_json_report(input.text))
+    return {};
   return formats::config_syntax(input.text, io::lower_case(input.path.extension().native()));
 }
 

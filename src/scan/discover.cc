@@ -28,7 +28,9 @@ constexpr std::size_t kMostImageFolders = 32;
 
 class Discovery {
  public:
-  explicit Discovery(Scan& scan) : scan_(scan) {}
+  Discovery(const std::vector<std::string>& outputs, Scan& scan) : scan_(scan) {
+    for (const std::string& output : outputs) outputs_.insert(identity_of(output));
+  }
 
   void add_argument(const std::string& argument) {
     if (argument == "-") return add_stream(STDIN_FILENO, "<stdin>");
@@ -204,6 +206,7 @@ class Discovery {
 
   void add_file(const fs::path& path, bool is_named, Purpose purpose, const File* governor) {
     const std::string identity = identity_of(path);
+    if (!is_named && outputs_.contains(identity)) return;
     auto known = by_identity_.find(identity);
     if (known == by_identity_.end()) {
       const auto size = static_cast<std::int64_t>(io::size_of(path));
@@ -243,6 +246,7 @@ class Discovery {
   }
 
   Scan& scan_;
+  std::set<std::string> outputs_;
   std::unordered_map<std::string, File*> by_identity_;
   std::set<fs::path> image_folders_;
 };
@@ -260,8 +264,9 @@ std::string identity_of(const fs::path& path) {
   return fs::absolute(path, ignored).lexically_normal();
 }
 
-void discover(const std::vector<std::string>& paths, Scan& scan) {
-  Discovery discovery(scan);
+void discover(const std::vector<std::string>& paths, const std::vector<std::string>& outputs,
+              Scan& scan) {
+  Discovery discovery(outputs, scan);
   for (const std::string& path : paths) discovery.add_argument(path);
   discovery.read_configs();
   discovery.assign_expectations();

@@ -9,7 +9,8 @@ namespace whynan::scan {
 
 // The first pass: lists the files, reads the configs among them, and follows those to more files.
 // Each data file then has its `governor` and its expectations.
-void discover(const std::vector<std::string>& paths, Scan& scan);
+void discover(const std::vector<std::string>& paths, const std::vector<std::string>& outputs,
+              Scan& scan);
 
 // Only a hint, for the order of work: formats are told by content.
 bool is_named_like_an_image(const std::filesystem::path& path);

@@ -111,7 +111,7 @@ class Pool {
 std::vector<Reader> readers_after(const std::vector<Reader>& lent) {
   std::vector<Reader> readers = lent;
   for (const auto family :
-       {capsule_readers, checkpoint_readers, metric_readers, record_readers, image_readers,
+       {report_readers, checkpoint_readers, metric_readers, record_readers, image_readers,
         array_readers, annotation_readers, table_readers, log_readers}) {
     std::ranges::move(family(), std::back_inserter(readers));
   }

@@ -36,7 +36,7 @@ struct Reader {
 };
 
 // The first reader that recognises a file gets it; they are asked in this order, after the configs.
-std::vector<Reader> capsule_readers();
+std::vector<Reader> report_readers();
 std::vector<Reader> checkpoint_readers();
 std::vector<Reader> metric_readers();
 std::vector<Reader> record_readers();

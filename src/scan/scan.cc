@@ -46,7 +46,7 @@ bool Scan::has_images(const File& file) const {
 std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& options) {
   auto scan = std::make_unique<Scan>();
   scan->readers = readers_after(options.lent_readers);
-  discover(paths, *scan);
+  discover(paths, options.outputs, *scan);
 
   // Images come last, as annotations lead to many of them.
   scan_waiting(*scan, options, [](const Input& it) { return !is_named_like_an_image(it.path); });
@@ -68,6 +68,15 @@ std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& 
     }
   }
   return scan;
+}
+
+std::vector<std::filesystem::path> files_of(const Scan& scan) {
+  std::vector<std::filesystem::path> paths;
+  for (const File& file : scan.files) {
+    paths.push_back(file.input.path);
+    paths.insert(paths.end(), file.results.images_found.begin(), file.results.images_found.end());
+  }
+  return paths;
 }
 
 }  // namespace whynan::scan

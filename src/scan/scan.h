@@ -32,6 +32,8 @@ struct Options {
   // Called about ten times a second on the calling thread. It may throw, to call the scan off.
   std::function<void(std::int64_t done, std::int64_t total)> on_progress{};
   Cluster cluster{};  // Empty to scan on this machine.
+  // The files that this check will write. In a folder, their last versions are passed over.
+  std::vector<std::string> outputs{};
 };
 
 struct File {
@@ -62,6 +64,8 @@ struct Scan {
 std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& options);
 
 ReportData report_of(const Scan& scan);
+// All that it read, with the images that annotations led to.
+std::vector<std::filesystem::path> files_of(const Scan& scan);
 
 // More defects of one sort than this are no slip of the hand.
 inline constexpr std::int64_t kMostStrays = 7;

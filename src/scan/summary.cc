@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 
 #include "diagnose/post_mortem.h"
 #include "rules/defect.h"
+#include "scan/reports.h"
 #include "scan/scan.h"
 
 namespace whynan::scan {
@@ -153,11 +153,7 @@ ReportData report_of(const Scan& scan) {
     Place& main = finding.where.front();
     if (finding.message.ends_with(main.note)) main.note.clear();
   }
-  // What a watched run saw for itself goes before what is inferred from its remains.
-  for (const File& file : std::views::reverse(scan.files)) {
-    const std::vector<Finding>& recalled = file.results.recalled;
-    report.findings.insert(report.findings.begin(), recalled.begin(), recalled.end());
-  }
+  recall_findings(scan, report);
   return report;
 }
 

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import whynan
+from whynan import _core
 
+HEALTHY_REPORT = _core.Report().to_json()
 MARKS_THAT_IT_RAN = "open('ran', 'w').close()\n"
 
 
@@ -60,8 +62,8 @@ def test_explain_lists_rules_and_explains_them(folder: Path) -> None:
         (["run", "--json", "train.py/r.json", "train.py"], "Not a directory"),
         (["run", "--json", "r" * 300, "train.py"], "too long"),
         (["run", "--json", ".", "train.py"], "it is a folder"),
-        (["run", "--json", "./train.py", "train.py"], "would overwrite"),
-        (["run", "--json", "train.py", "-m", "train"], "would overwrite"),
+        (["run", "--json", "./train.py", "train.py"], "is not a report"),
+        (["run", "--json", "train.py", "-m", "train"], "is not a report"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(
@@ -77,23 +79,24 @@ def test_bad_input_is_refused_before_anything_runs(
 
 def test_a_link_to_the_script_is_not_overwritten(folder: Path) -> None:
     os.link(folder / "train.py", folder / "r.json")
-    assert "would overwrite" in call(folder, "run", "--json", "r.json", "train.py").stderr
+    assert "is not a report" in call(folder, "run", "--json", "r.json", "train.py").stderr
     assert not (folder / "ran").exists()
 
 
 def test_the_report_replaces_an_old_one_through_a_link_and_leaves_nothing_else(
     folder: Path,
 ) -> None:
-    (folder / "old.json").write_text("old")
+    (folder / "old.json").write_text(HEALTHY_REPORT)
     (folder / "r.json").symlink_to("old.json")
     call(folder, "run", "--json", "r.json", "train.py")
     report = json.loads((folder / "old.json").read_text())
+    assert report["script_exit"] == 0
     assert list(report) == ["schema", "verdict", "script_exit", "findings", "read", "skipped"]
     assert sorted(os.listdir(folder)) == ["old.json", "r.json", "ran", "train.py"]
 
 
 def test_a_script_that_cannot_start_leaves_no_stale_report(folder: Path) -> None:
-    (folder / "r.json").write_text('{"verdict": "healthy"}')
+    (folder / "r.json").write_text(HEALTHY_REPORT)
     call(folder, "run", "--json", "r.json", "missing.py")
     report = json.loads((folder / "r.json").read_text())
     assert (report["verdict"], report["skipped"][0]["what"]) == ("incomplete", "missing.py")

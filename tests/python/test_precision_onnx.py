@@ -467,9 +467,9 @@ def test_a_file_that_is_cut_short_or_damaged_is_refused():
 
 def test_a_fix_replaces_nothing():
     model = saved(rms_norm)
-    with pytest.raises(ValueError, match=r"cannot write 'model\.onnx': it exists"):
+    with pytest.raises(ValueError, match=r"the copy to 'model\.onnx': model\.onnx exists"):
         whynan.precision(model, fix=model)
-    with pytest.raises(ValueError, match=r"cannot write 'no/fixed\.onnx'"):
+    with pytest.raises(ValueError, match=r"cannot write the copy to 'no/fixed\.onnx'"):
         whynan.precision(model, fix="no/fixed.onnx")
 
 

@@ -8,10 +8,10 @@ from whynan._precision.comparison import compare
 from whynan._precision.dump import Dump
 from whynan._precision.forms import is_tensorflow
 from whynan._precision.graph import Device, Graph, NodeError
-from whynan._precision.inputs import Inputs, load_inputs, names_in
+from whynan._precision.inputs import Inputs, load_inputs, names_in, paths_in
 from whynan._precision.open_vino import OpenVino
 from whynan._precision.request import Request
-from whynan._precision.staging import staging_for
+from whynan._precision.staging import require_free, staging_for
 from whynan._precision.subject import Subject
 from whynan._precision.targets import check_target
 from whynan._precision.values import NARROW_TYPES
@@ -19,6 +19,8 @@ from whynan._refusal import RefusedError
 
 
 def carry_out(request: Request) -> _core.Report:
+    if request.fix_path:
+        require_free(request.fix_path)
     try:
         return _target_report(request) or _examine(request, _graph(request))
     except NodeError as error:
@@ -75,6 +77,12 @@ def _inputs(request: Request, graph: Graph, device: Device | None) -> Inputs:
     return load_inputs(request.inputs, graph)
 
 
+def _sources(request: Request, graph: Graph) -> list[str] | None:
+    """A repaired model may hold statistics of its inputs."""
+    inputs = paths_in(request.inputs)
+    return None if inputs is None else [*graph.files, *inputs, *filter(None, [request.actual])]
+
+
 def _examine(request: Request, graph: Graph) -> _core.Report:
     dtype = NARROW_TYPES[request.dtype]
     device = _device(request, graph)
@@ -87,7 +95,7 @@ def _examine(request: Request, graph: Graph) -> _core.Report:
         fix_path=encodable(request.fix_path),
         stale_hints=list(graph.stale_hints),
     )
-    with staging_for(request.fix_path) as staging:
+    with staging_for(request.fix_path, _sources(request, graph)) as staging:
         run = compare(graph, inputs.batches, device, dtype) if device else None
         subject = Subject(graph, inputs, request.dtype, staging)
         report = _core.examine_precision(subject, job, run, bool(request.fix_path))

@@ -36,7 +36,7 @@ def load_inputs(given: object, graph: Graph, seed: int = 0) -> Inputs:
 
 
 def gather(slots: Sequence[Slot], given: object, seed: int = 0) -> Inputs:
-    paths = _paths(given)
+    paths = paths_in(given)
     if paths is not None:
         return _from_files(slots, paths) if paths else _random(slots, seed)
     feed, unused = _matched(slots, _named(given), "`inputs`")
@@ -45,14 +45,15 @@ def gather(slots: Sequence[Slot], given: object, seed: int = 0) -> Inputs:
 
 def names_in(given: object) -> list[str]:
     """What the user calls the arrays, which tells a training graph's inputs from its labels."""
-    paths = _paths(given)
+    paths = paths_in(given)
     if paths is None:
         return list(_named(given))
     files = [file for path in paths for file in files_under(path)][:_MOST_FILES]
     return sorted({name for file in files if not is_picture(file) for name in read_arrays(file)})
 
 
-def _paths(given: object) -> list[str] | None:
+def paths_in(given: object) -> list[str] | None:
+    """None if arrays were given."""
     if given is None:
         return []
     items: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]

@@ -1,50 +1,47 @@
-"""Where a repaired model waits until it is verified. Nothing that exists is ever replaced."""
+"""Where a repaired model waits until it is verified."""
 
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from whynan import _core
 from whynan._refusal import RefusedError
 
 
 class Staging:
-    def __init__(self, destination: str, folder: str) -> None:
-        self._destination = destination
-        self._folder = folder
+    def __init__(self, draft: _core.Draft, sources: list[str] | None) -> None:
+        self._draft = draft
+        self._sources = sources
 
     def empty_path(self) -> str:
         """Under its final name, by which a model refers to the file of its weights."""
-        for name in os.listdir(self._folder):
-            os.unlink(os.path.join(self._folder, name))
-        return os.path.join(self._folder, os.path.basename(self._destination))
+        for entry in os.scandir(os.path.dirname(self._draft.path)):
+            os.unlink(entry)
+        return self._draft.path
 
     def publish(self) -> None:
-        home = os.path.dirname(self._destination)
-        names = sorted(os.listdir(self._folder), reverse=True)  # The weights before the model.
-        for name in names:
-            _require_absent(os.path.join(home, name))
-        for name in names:
-            os.rename(os.path.join(self._folder, name), os.path.join(home, name))
+        self._draft.publish(self._sources)
+
+
+def require_free(destination: str) -> None:
+    try:
+        for path in destination, f"{destination}.data":
+            _core.require_writable(_core.OutputKind.COPY, path)
+    except OSError as error:
+        raise RefusedError(str(error), "give --fix another name") from error
 
 
 @contextmanager
-def staging_for(destination: str) -> Iterator[Staging | None]:
+def staging_for(destination: str, sources: list[str] | None) -> Iterator[Staging | None]:
+    """`sources` are the files that the model is made from, or None if some are not known."""
     if not destination:
         yield None
         return
-    for path in destination, f"{destination}.data":
-        _require_absent(path)
     try:
-        home = os.path.dirname(destination) or "."
-        with tempfile.TemporaryDirectory(prefix=".whynan-", dir=home) as folder:
-            yield Staging(destination, folder)
+        draft = _core.Draft(_core.OutputKind.COPY, destination)
     except OSError as error:
-        raise RefusedError(f"cannot write '{destination}': {error.strerror or error}") from error
-
-
-def _require_absent(path: str) -> None:
-    if os.path.lexists(path):
-        raise RefusedError(f"cannot write '{path}': it exists", "give --fix another name")
+        raise RefusedError(str(error)) from error
+    with draft:
+        yield Staging(draft, sources)

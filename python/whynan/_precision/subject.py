@@ -59,12 +59,18 @@ class Subject:
                 self._staged = self._graph.write_with_constants(path, self._replaced_in_staged)
         except RefusedError as refused:
             return _core.StagedModel(problem=encodable(refused.problem))
+        except OSError as error:
+            return _core.StagedModel(problem=encodable(error.strerror or str(error)))
         nodes, wide_nodes = self._staged.count_float_nodes()
         return _core.StagedModel(nodes=nodes, wide_nodes=wide_nodes)
 
-    def publish(self) -> None:
+    def publish(self) -> str:
         assert self._staging is not None
-        self._staging.publish()
+        try:
+            self._staging.publish()
+        except OSError as error:
+            return str(error)
+        return ""
 
     def _replaced(self, trial: _core.PrecisionTrial) -> Feeds:
         above = trial.refit_above

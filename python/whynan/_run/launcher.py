@@ -19,7 +19,7 @@ from whynan._run import child
 from whynan._run.family import Family
 from whynan._run.job import Job
 from whynan._run.journal import Journal, lost
-from whynan._run.output import ReportFiles, require_state_path, write_text
+from whynan._run.output import require_writable, write_text
 from whynan._run.sentinel import Sentinel
 from whynan._run.unwatched import Lookout
 from whynan._scratch import places_of
@@ -31,21 +31,23 @@ _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(_boot.__file__)), "s
 def run(request: _core.Run) -> int:
     """Gives the exit status. If a signal killed the script, this process dies of it too."""
     words = [os.fsdecode(word) for word in request.arguments]
-    files = ReportFiles(request.json_path, request.html_path, words)
+    if not request.can_write_files():
+        return _core.CANNOT_DO
 
     with child.signals_held() as mask:
         try:
             if request.capsule_path:
                 require_capsule_path(request.capsule_path)
             if request.state_path:
-                require_state_path(request.state_path, words)
+                require_writable(_core.OutputKind.STATE, request.state_path)
             report, code = _watch(_command_line(request.target, words), request, mask)
         except RefusedError as refused:
             # An earlier run's report must not pass for this one's.
-            files.write(_report_of_refusal(words[0], refused))
+            request.write_files(_report_of_refusal(words[0], refused))
             raise
         write_text(_STDERR, report.to_terminal(colour=_core.wants_colour(_STDERR)))
-        files.write(report)
+        if not request.write_files(report):
+            return _core.CANNOT_DO
 
     if code < 0 and report.exit_status != 1:
         child.die_of(-code)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import numpy as np
 
+from whynan import _core
 from whynan._tensorflow.step import Step
 
 _KERAS_FORMATS = (".weights.h5", ".keras")
@@ -17,22 +17,24 @@ def save_state(path: str, step: Step, model: Any) -> str:
     arrays = _by_name(step)
     if not arrays or any(np.isnan(each).any() for each in arrays.values()):
         return "not saved: no good weights were seen"
-    folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".whynan-{os.getpid()}-{name}")
     try:
-        if model is not None and name.endswith(_KERAS_FORMATS):
-            step.store.write(step.variables)
-            (model.save if name.endswith(".keras") else model.save_weights)(draft)
-            reader = "Keras"
-        else:
-            with open(draft, "wb") as file:
-                np.savez(file, **arrays)
-            reader = "`numpy.load`"
-        os.replace(draft, path)
-    finally:
-        if os.path.exists(draft):
-            os.remove(draft)
+        with _core.Draft(_core.OutputKind.STATE, path) as draft:
+            reader = _write(draft.path, arrays, step, model)
+            draft.publish()
+    except OSError as error:
+        return f"not saved: {error}"
     return f"{path} holds the variables from before step {step.number}, for {reader}"
+
+
+def _write(path: str, arrays: dict[str, Any], step: Step, model: Any) -> str:
+    """Says what reads the file."""
+    if model is not None and path.endswith(_KERAS_FORMATS):
+        step.store.write(step.variables)
+        (model.save if path.endswith(".keras") else model.save_weights)(path)
+        return "Keras"
+    with open(path, "wb") as file:
+        np.savez(file, **arrays)
+    return "`numpy.load`"
 
 
 def _by_name(step: Step) -> dict[str, Any]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import gc
 import math
-import os
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 
+from whynan import _core
 from whynan._torch import sharding, tensors
 from whynan._torch.ranks import any_rank
 from whynan._torch.rollback import Rollback
@@ -88,14 +87,13 @@ class LastGood:
     def _write(self, state: State | None) -> str:
         if state is None or not state["model"] or _holds_nan(state["model"]):
             return "not saved: no good weights were seen"
-        partial = os.path.join(os.path.dirname(self.path), f".whynan-{os.getpid()}.state")
         try:
-            torch.save(state, partial)
-            os.replace(partial, self.path)
+            with _core.Draft(_core.OutputKind.STATE, self.path) as draft:
+                with open(draft.path, "wb") as file:
+                    torch.save(state, file)
+                draft.publish()
         except (OSError, RuntimeError) as error:
-            with suppress(OSError):
-                os.unlink(partial)
-            return f"not saved: cannot write '{self.path}': {error}"
+            return f"not saved: {error}"
         return f"{self.path} holds the weights and the optimizer from before step {state['step']}"
 
 

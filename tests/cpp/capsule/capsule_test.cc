@@ -99,7 +99,7 @@ TEST(CapsuleComparison, AnOpThatCannotRunProvesNothing) {
 TEST(CapsuleFile, SurvivesARoundTripAndShowsItsReport) {
   const testing::Scratch scratch;
   const Capsule saved = example();
-  write(saved, "a.capsule");
+  testing::write_file("a.capsule", bytes_of(saved));
   const Capsule found = read("a.capsule");
   EXPECT_EQ(report::to_json(found.report), report::to_json(saved.report));
   EXPECT_EQ(found.environment, saved.environment);
@@ -112,7 +112,7 @@ TEST(CapsuleFile, SurvivesARoundTripAndShowsItsReport) {
 
 TEST(CapsuleFile, DamageIsNamed) {
   const testing::Scratch scratch;
-  write(example(), "a.capsule");
+  testing::write_file("a.capsule", bytes_of(example()));
   const std::string whole = testing::read_file("a.capsule");
   const auto reading = [](const std::string& bytes) {
     return [=] {

@@ -8,7 +8,6 @@
 #include "io/compression.h"
 #include "io/paths.h"
 #include "io/read_error.h"
-#include "io/staging.h"
 #include "io/text.h"
 #include "report/json.h"
 #include "scan_support.h"
@@ -109,18 +108,6 @@ TEST(Paths, AWalkLeavesHiddenFilesAndCircles) {
   fs::create_directory_symlink("..", "data/deep/up");
   EXPECT_THAT(walk("data", [](const auto&, const auto& why) { ADD_FAILURE() << why; }),
               ElementsAre("data/deep/b"));
-}
-
-TEST(Staging, NeverOverwritesAndLeavesNothing) {
-  const Scratch scratch;
-  write_file("out", "mine");
-  {
-    const Staging staging("out");
-    write_file(staging.folder() / "copy", "new");
-    EXPECT_THROW(publish(staging.folder() / "copy", "out"), WriteError);
-  }
-  EXPECT_EQ(read_file("out"), "mine");
-  EXPECT_EQ(std::distance(fs::directory_iterator("."), {}), 1);
 }
 
 TEST(Tally, GivesTheSameInAnyOrderAndSplit) {

@@ -64,7 +64,10 @@ class LogOfExp : public Subject {
     if (!spoils_file_) staged_ = repair.wide;
     return {.nodes = 2, .wide_nodes = static_cast<int>(staged_.size())};
   }
-  void publish() override { is_published_ = true; }
+  std::string publish() override {
+    is_published_ = true;
+    return {};
+  }
 
   bool is_published() const { return is_published_; }
 
