@@ -50,9 +50,7 @@ void add_non_zero(double value, std::int64_t times, ColumnSummary& column) {
     column.codes[value] += times;
     return;
   }
-  const int last = static_cast<int>(column.by_magnitude.size()) - 1;
-  const int bin = std::clamp((exponent_of(value) - kLowestExponent) / 2, 0, last);
-  column.by_magnitude[static_cast<std::size_t>(bin)].add(value, times);
+  column.by_magnitude.add(value, times);
 }
 
 }  // namespace
@@ -74,6 +72,25 @@ void Extent::merge(const Extent& other) {
 }
 
 double Extent::peak() const { return count == 0 ? 0 : std::max(-low, high); }
+
+Extent& MagnitudeBins::bin_of(double value) {
+  const int last = static_cast<int>(positions_.size()) - 1;
+  const auto bin =
+      static_cast<std::size_t>(std::clamp((exponent_of(value) - kLowestExponent) / 2, 0, last));
+  if (positions_[bin] == 0) {
+    std::uint8_t below = 0;
+    for (std::size_t other = 0; other < positions_.size(); ++other) {
+      if (positions_[other] != 0) ++(other < bin ? below : positions_[other]);
+    }
+    bins_.emplace(bins_.begin() + below);
+    positions_[bin] = below + 1;
+  }
+  return bins_[positions_[bin] - 1];
+}
+
+void MagnitudeBins::merge(const MagnitudeBins& other) {
+  for (const Extent& bin : other) bin_of(bin.least_magnitude).merge(bin);
+}
 
 void ColumnSummary::add(const Cell& cell) {
   switch (cell.kind) {
@@ -120,9 +137,7 @@ void ColumnSummary::merge(const ColumnSummary& later) {
   has_fractions = has_fractions || later.has_fractions;
   zeros += later.zeros;
   for (const auto& [code, times] : later.codes) add_non_zero(code, times, *this);
-  for (std::size_t bin = 0; bin < by_magnitude.size(); ++bin) {
-    by_magnitude[bin].merge(later.by_magnitude[bin]);
-  }
+  by_magnitude.merge(later.by_magnitude);
 }
 
 }  // namespace whynan

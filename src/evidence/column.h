@@ -5,6 +5,7 @@
 #include <limits>
 #include <map>
 #include <string>
+#include <vector>
 
 namespace whynan {
 
@@ -37,7 +38,25 @@ struct Extent {
   double peak() const;  // The largest magnitude.
 };
 
-// What a column of a table holds, in a fixed amount of memory.
+// Finite numbers other than 0, in bins that rise by a factor of 4. Only the bins in use take
+// memory, as a table may have a million columns.
+class MagnitudeBins {
+ public:
+  void add(double value, std::int64_t times) { bin_of(value).add(value, times); }
+  void merge(const MagnitudeBins& other);
+
+  // From the smallest magnitudes up. None is empty.
+  auto begin() const { return bins_.begin(); }
+  auto end() const { return bins_.end(); }
+
+ private:
+  Extent& bin_of(double value);
+
+  std::array<std::uint8_t, 64> positions_{};  // In `bins_`, from 1; 0 for a bin that is not in use.
+  std::vector<Extent> bins_;
+};
+
+// What a column of a table holds, in a bounded amount of memory.
 struct ColumnSummary {
   std::string name{};
   std::int64_t numbers = 0;
@@ -52,7 +71,7 @@ struct ColumnSummary {
   // Each number is in one of these three.
   std::int64_t zeros = 0;
   std::map<double, std::int64_t> codes{};  // Those that often stand for "missing".
-  std::array<Extent, 64> by_magnitude{};   // Rising by a factor of 4.
+  MagnitudeBins by_magnitude{};
 
   void add(const Cell& cell);
   void add_finite(double value);

@@ -24,6 +24,8 @@ struct Box {
   std::string class_name{};
   std::optional<double> weight{};
   bool is_crowd = false;
+  // It has an angle, an outline or more, so its corners alone do not say where it lies.
+  bool is_oriented = false;
   std::optional<std::int64_t> id{};    // COCO's annotation id.
   std::optional<std::int64_t> line{};  // In a text file.
   std::string text{};                  // That line, if it is short enough to quote.

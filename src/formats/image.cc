@@ -9,6 +9,7 @@
 #include "formats/pixels.h"
 #include "io/plain_file.h"
 #include "io/read_error.h"
+#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -28,7 +29,8 @@ bool is_bmp(std::string_view head) {
 }
 
 bool is_heif(std::string_view head) {
-  constexpr std::array kBrands{"heic"sv, "heix"sv, "hevc"sv, "mif1"sv, "msf1"sv, "avif"sv};
+  constexpr std::array kBrands{"heic"sv, "heix"sv, "hevc"sv, "mif1"sv, "msf1"sv, "avif"sv,
+                               "avis"sv, "heim"sv, "heis"sv, "hevx"sv, "mif2"sv};
   return has_at(head, 4, "ftyp") &&
          std::ranges::any_of(kBrands, [&](auto brand) { return has_at(head, 8, brand); });
 }
@@ -45,21 +47,23 @@ bool is_rare_image(std::string_view head) {
          std::ranges::any_of(kStarts, [&](auto start) { return head.starts_with(start); });
 }
 
-std::string what_else(std::string_view head) {
+// A file whose name claims a format that is not read here may begin in any way.
+std::string what_else(std::string_view head, bool may_be_foreign) {
   if (head.empty()) return "it is empty";
   if (is_rare_image(head)) return "";
   if (head.starts_with("version https://git-lfs")) return "it is a Git LFS pointer, not an image";
-  if (head.find_first_not_of('\0') == std::string_view::npos) return "it starts with only zeros";
   for (const auto tag : {"<html"sv, "<HTML"sv, "<!DOCTYPE html"sv, "<!doctype html"sv}) {
     if (head.find(tag) != std::string_view::npos) return "it is an HTML page, not an image";
   }
+  if (may_be_foreign) return "";
+  if (head.find_first_not_of('\0') == std::string_view::npos) return "it starts with only zeros";
   return "it does not start like any image";
 }
 
-Image read_structure(const ImageBytes& bytes) {
+Image read_structure(const ImageBytes& bytes, bool may_be_foreign = false) {
   const std::string head = bytes.read(0, std::min<std::uint64_t>(bytes.size, kHeadBytes));
   Image image{.format = image_format_of(head), .bytes = static_cast<std::int64_t>(bytes.size)};
-  if (image.format == ImageFormat::kUnknown) image.damage = what_else(head);
+  if (image.format == ImageFormat::kUnknown) image.damage = what_else(head, may_be_foreign);
   read_image_header(bytes, image);
   return image;
 }
@@ -95,6 +99,20 @@ ImageFormat image_format_of(std::string_view head) {
   }
   if (is_bmp(head)) return ImageFormat::kBmp;
   return is_heif(head) ? ImageFormat::kHeif : ImageFormat::kUnknown;
+}
+
+bool is_named_like_an_image(const std::filesystem::path& path) {
+  return std::ranges::count(kImageExtensions, io::lower_case(path.extension().native())) > 0;
+}
+
+std::string claimed_format(const std::filesystem::path& path) {
+  constexpr std::array kExtensions{".jpg"sv, ".jpeg"sv, ".jfif"sv, ".png"sv,  ".gif"sv,  ".bmp"sv,
+                                   ".tif"sv, ".tiff"sv, ".webp"sv, ".heic"sv, ".heif"sv, ".avif"sv};
+  const std::string extension = io::lower_case(path.extension().string());
+  if (std::ranges::find(kExtensions, extension) == kExtensions.end()) return "";
+  if (extension == ".jpg" || extension == ".jfif") return "jpeg";
+  if (extension == ".heic" || extension == ".avif") return "heif";
+  return extension == ".tif" ? "tiff" : extension.substr(1);
 }
 
 std::string_view name_of(ImageFormat format) {
@@ -148,7 +166,7 @@ Image inspect_image_file(const std::filesystem::path& path, bool is_deep) {
     if (offset < start || offset + count > start + window.size()) load(offset, count);
     return window.substr(offset - start, count);
   };
-  Image image = read_structure({size, read});
+  Image image = read_structure({size, read}, path.has_extension() && claimed_format(path).empty());
   if (is_worth_decoding(image, is_deep)) {
     load(0, size);
     decode(window, is_deep, image);

@@ -13,7 +13,8 @@ enum class Imputation { kMean, kMedian, kMostFrequent };
 // One line of the list of changes. The place is in the original.
 struct Change {
   Place place{};
-  std::string text{};  // "swapped xmin and xmax", "dropped the row: `age` is missing".
+  // "stated the true size". One that loses data begins as "dropped the row: `age` is missing" does.
+  std::string text{};
 };
 
 using ChangeLog = std::function<void(const Change&)>;

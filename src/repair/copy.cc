@@ -8,6 +8,7 @@
 
 #include "io/paths.h"
 #include "output/output.h"
+#include "repair/losses.h"
 #include "repair/plan.h"
 #include "report/text.h"
 #include "scan/discover.h"
@@ -68,9 +69,27 @@ std::set<std::string, std::less<>> pervasive_rules(const scan::Scan& scan) {
   std::set<std::string, std::less<>> rules;
   for (const Finding& finding : scan::report_of(scan).findings) {
     const std::int64_t count = scan::count_of(finding);
-    if (count > scan::kMostStrays && count * 5 >= boxes) rules.insert(finding.rule);
+    const bool is_of_a_class =
+        finding.rule == "label/class-out-of-range" || finding.rule == "label/unknown-class";
+    if (count > scan::kMostStrays && (count * 5 >= boxes || is_of_a_class))
+      rules.insert(finding.rule);
   }
   return rules;
+}
+
+// What is in the copy of a file, counted as the original was.
+scan::Results contents_of(const File& file, const fs::path& copy) {
+  scan::Input input = file.input;
+  input.path = copy;
+  input.is_deep = false;
+  scan::Results results;
+  try {
+    scan::probe(input);
+    file.reader->scan(input, results);
+  } catch (const io::ReadError&) {
+    return results;  // What cannot be read back counts as lost.
+  }
+  return results;
 }
 
 class Copier {
@@ -80,6 +99,7 @@ class Copier {
       : scan_(scan), imputation_(imputation), list_(list), relocate_(std::move(relocate)) {}
 
   std::int64_t changes() const { return changes_; }
+  const Losses& losses() const { return losses_; }
 
   bool is_repairable(const File* file) const {
     return file && (file->config || (file->reader && file->reader->repair && has_findings(*file)));
@@ -129,9 +149,12 @@ class Copier {
   bool rewrite(const File& file, const fs::path& target) {
     // The list is written only once the file is, and a dataset may need a million changes.
     std::string pending;
+    std::string first_drop;
     std::int64_t count = 0;
     const ChangeLog log = [&](const Change& change) {
-      pending += describe(change);
+      const std::string line = describe(change);
+      if (first_drop.empty() && change.text.starts_with("dropped")) first_drop = io::trimmed(line);
+      pending += line;
       ++count;
     };
     scan::Input input = file.input;
@@ -157,6 +180,9 @@ class Copier {
     } catch (const io::ReadError&) {
       return false;  // The check of the copy will say what is left.
     }
+    if (!first_drop.empty()) {
+      losses_.add(file, is_dropped ? scan::Results{} : contents_of(file, target), first_drop);
+    }
     if (is_dropped) {
       fs::remove(target);
       dropped_names_.insert(input.path.stem());
@@ -174,6 +200,7 @@ class Copier {
   io::Sink& list_;
   scan::Relocate relocate_;
   Dataset dataset_{.pervasive = pervasive_rules(scan_)};
+  Losses losses_{scan_};
   std::set<std::string> dropped_names_;
   std::set<fs::path> dropped_images_;
   std::int64_t changes_ = 0;
@@ -216,7 +243,7 @@ Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, c
   }
   list->finish();
   copy.changes = copier.changes();
-  if (!fs::exists(staged)) throw io::WriteError("its only sample has to be dropped");
+  copier.losses().require_small();
 
   if (!is_one_file) fs::rename(staged_list, staged / copy.changes_file.filename());
   draft.publish(scan::files_of(scan));

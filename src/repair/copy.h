@@ -22,7 +22,7 @@ void require_writable(const std::filesystem::path& out);
 
 // Writes a repaired copy of all that `scan` read from `paths`. One file gives the file `out`, with
 // the list of changes beside it; anything more gives a folder, laid out as the originals are.
-// Throws `io::WriteError`, and then leaves nothing.
+// Throws `io::WriteError`, and then leaves nothing; also if the repair would drop too much.
 Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths,
                 const std::filesystem::path& out, std::optional<Imputation> imputation);
 

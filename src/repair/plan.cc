@@ -8,6 +8,7 @@
 #include "formats/image.h"
 #include "rules/defect.h"
 #include "rules/wording.h"
+#include "scan/image_index.h"
 #include "scan/results.h"
 
 namespace whynan::repair {
@@ -15,6 +16,24 @@ namespace {
 
 using rules::Defect;
 using rules::Remedy;
+
+// Whether the annotation may be right, so that the remedy would lose it or bend it.
+bool may_be_good(const Defect& defect, const scan::Input& input, const Sample& sample) {
+  const std::string_view rule = defect.rule->id;
+  if (rule == scan::kMissingImageRule) {
+    return input.images->namesake_of(sample.image_paths).has_value();
+  }
+  // It is the image that has to be turned, or found so that its size is known.
+  if (rule == "label/wrong-image-size") return defect.remedy == Remedy::kDropSample;
+  if (rule == "label/wrong-units" && defect.remedy == Remedy::kDropBox) return true;
+  // -1 may mark a region to ignore.
+  if (rule == "label/class-out-of-range") return !defect.is_cause;
+  if (!defect.box || *defect.box >= sample.boxes.size() || !sample.boxes[*defect.box].is_oriented) {
+    return false;
+  }
+  return defect.remedy == Remedy::kMoveBox || rule == "label/box-outside-image" ||
+         (rule == "label/malformed" && !sample.boxes[*defect.box].corners);
+}
 
 std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& sample,
                                     const Dataset& dataset) {
@@ -26,7 +45,8 @@ std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& samp
     const bool is_convention = defect.box && dataset.pervasive.contains(defect.rule->id) &&
                                (defect.is_cause || defect.remedy == Remedy::kDropBox) &&
                                !is_convertible;
-    return defect.remedy == Remedy::kNone || is_excused || is_convention;
+    return defect.remedy == Remedy::kNone || is_excused || is_convention ||
+           may_be_good(defect, input, sample);
   });
   return defects;
 }

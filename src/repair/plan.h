@@ -12,8 +12,8 @@ namespace whynan::repair {
 // What the scan found out about the dataset as a whole.
 struct Dataset {
   bool has_images = false;  // If it has none, a missing one is no defect.
-  // The rules that a large share of the boxes break. That is a mistaken convention, and to drop or
-  // bend those boxes would only hide it.
+  // The rules that too many boxes break. That is a mistaken convention, or a class that is not
+  // listed, and to drop or bend those boxes would only hide it.
   std::set<std::string, std::less<>> pervasive{};
 };
 

@@ -84,6 +84,13 @@ bool is_numeric(const ColumnSummary& column) {
   return numbers >= 30 * column.texts || (column.texts <= 2 && numbers >= 3 * column.texts);
 }
 
+// A short numbering with a word that may be one more item of it, as X is among the chromosomes.
+bool may_hold_categories(const ColumnSummary& column, const Extent& usual) {
+  constexpr double kLongestNumbering = 50;
+  return column.texts > 1 && !column.has_fractions && (usual.low == 0 || usual.low == 1) &&
+         usual.high > 2 && usual.high <= kLongestNumbering;
+}
+
 // Looks for a few values above a wide gap, and leaves the others in `usual`.
 void find_absurd(const ColumnSummary& column, ColumnVerdict& verdict) {
   std::int64_t above = 0;
@@ -91,7 +98,6 @@ void find_absurd(const ColumnSummary& column, ColumnVerdict& verdict) {
   const std::int64_t all = above;
   Extent& below = verdict.usual;
   for (const Extent& bin : column.by_magnitude) {
-    if (bin.count == 0) continue;
     const bool is_narrow = below.peak() <= 10 * below.least_magnitude;
     const double ratio = is_narrow ? kNarrowColumnGapRatio : kGapRatio;
     const bool has_gap = below.count > 0 && bin.least_magnitude >= ratio * below.peak();
@@ -197,6 +203,8 @@ ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expe
     if (column.zeros > 0) verdict.usual.add(0, column.zeros);
     find_sentinels(column, names_a_price(words), verdict);
   }
+  verdict.may_hold_categories =
+      !verdict.is_named_like_a_label && may_hold_categories(column, verdict.usual);
   // A single output is a regression, or a binary target that may be soft.
   if (verdict.is_label && expected.num_classes && expected.num_classes->value > 1) {
     verdict.classes = &expected;
@@ -235,6 +243,7 @@ bool ColumnVerdict::suspects_plain_numbers() const {
 
 bool ColumnVerdict::tolerates(CellFault fault) const {
   return fault == CellFault::kAmbiguous || is_identifier ||
+         (fault == CellFault::kText && may_hold_categories) ||
          (fault == CellFault::kSentinel && are_sentinels_meant);
 }
 

@@ -20,8 +20,9 @@ struct ColumnVerdict {
   bool is_label = false;
   bool is_named_like_a_label = false;  // Whatever the config says, or with none.
   bool is_mostly_missing = false;
-  bool counts_from_one = false;  // Its labels are the classes, but for being 1 too high.
-  bool has_faults = false;       // False if `fault_of` finds none.
+  bool may_hold_categories = false;  // Its numbers and its words may all be names.
+  bool counts_from_one = false;      // Its labels are the classes, but for being 1 too high.
+  bool has_faults = false;           // False if `fault_of` finds none.
 
   Extent usual{};  // Without the sentinels and the absurd values.
   std::vector<double> sentinels{};

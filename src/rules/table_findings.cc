@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -69,8 +71,8 @@ Finding word(const std::string& subject, const ColumnVerdict& verdict, const Fau
     case CellFault::kText:
       return {.rule = "input/text-among-numbers",
               .message = has("cell", " of text among its numbers"),
-              .fixes = {{"Write those cells as plain numbers, in the style of the others."},
-                        drop_or_fill}};
+              .fixes = {{"Write those cells as plain numbers, in the style of the others, or empty "
+                         "them if they mean \"missing\"."}}};
     case CellFault::kSentinel:
       return {
           .rule = "input/sentinel-cell",
@@ -91,11 +93,9 @@ Finding word(const std::string& subject, const ColumnVerdict& verdict, const Fau
                      "is which (`decimal` and `thousands` in pandas)."}}};
 }
 
-}  // namespace
-
-Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict,
-                       const FaultyCells& cells) {
-  Finding finding = word(fmt::format("Column `{}`", column.name), verdict, cells);
+Finding describe(const std::string& subject, const ColumnVerdict& verdict,
+                 const FaultyCells& cells) {
+  Finding finding = word(subject, verdict, cells);
   finding.where.insert(finding.where.begin(), cells.places.begin(), cells.places.end());
   const bool is_by_size = cells.fault == CellFault::kSentinel || cells.fault == CellFault::kAbsurd;
   const bool is_a_judgement = is_by_size || cells.fault == CellFault::kText;
@@ -109,6 +109,10 @@ Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict
     finding.fixes = {
         {"If it is a cap, or means \"never\", scale the column or give the code a flag of its own. "
          "If it means \"missing\", pass it to pandas in `na_values`."}};
+  } else if (cells.fault == CellFault::kText && verdict.may_hold_categories) {
+    finding.fixes.insert(finding.fixes.begin(),
+                         {"If the numbers and the words name categories, read the column as text "
+                          "and encode it."});
   } else if (cells.fault == CellFault::kMissing && verdict.is_mostly_missing) {
     finding.fixes = {{"Most of the column is missing: drop the column, and keep the rows."}};
   } else if (cells.fault == CellFault::kNotAClass && verdict.counts_from_one) {
@@ -118,6 +122,46 @@ Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict
   if (verdict.is_identifier && cells.fault != CellFault::kAmbiguous) {
     finding.fixes = {{"It looks like an identifier: keep it out of the model's inputs."}};
   }
+  return finding;
+}
+
+std::string worst_of(std::span<const FaultyColumn> columns) {
+  constexpr std::size_t kColumnsNamed = 5;
+  std::vector<FaultyColumn> worst(columns.begin(), columns.end());
+  std::ranges::stable_sort(worst, std::greater(),
+                           [](const FaultyColumn& column) { return column.cells->count; });
+  worst.resize(std::min(worst.size(), kColumnsNamed));
+  std::vector<std::string> counts;
+  counts.reserve(worst.size());
+  for (const FaultyColumn& column : worst) {
+    counts.push_back(fmt::format("`{}` has {}", column.summary->name, column.cells->count));
+  }
+  return fmt::format("{}", fmt::join(counts, ", "));
+}
+
+}  // namespace
+
+Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict,
+                       const FaultyCells& cells) {
+  return describe(fmt::format("Column `{}`", column.name), verdict, cells);
+}
+
+Finding describe_columns(std::span<const FaultyColumn> columns, bool is_one_row) {
+  FaultyCells all{.fault = columns.front().cells->fault};
+  for (const FaultyColumn& column : columns) {
+    all.count += column.cells->count;
+    if (!column.cells->places.empty()) all.places.push_back(column.cells->places.front());
+    for (const std::string& text : column.cells->texts) {
+      if (all.texts.size() < kTextsNamed && std::ranges::count(all.texts, text) == 0) {
+        all.texts.push_back(text);
+      }
+    }
+  }
+  std::ranges::stable_sort(all.places, {}, &Place::record);
+  Finding finding = describe(is_one_row ? "A row" : "The table", *columns.front().verdict, all);
+  finding.message += fmt::format(", in {} columns", columns.size());
+  finding.notes.clear();  // They are about one column.
+  if (!is_one_row) finding.notes.push_back({"most", worst_of(columns)});
   return finding;
 }
 
@@ -160,6 +204,15 @@ std::optional<Finding> check_constant(const ColumnSummary& column, const ColumnV
                             column.name, number(verdict.usual.low)),
       .where = {{.file = file, .field = column.name}},
       .fixes = {{"Leave the column out of the model's inputs."}}};
+}
+
+Finding describe_constants(std::span<const Finding> first, std::int64_t count) {
+  Finding finding = first.front();
+  finding.message = fmt::format(
+      "{} columns are constant or empty, so scaling them by their spread gives NaN", count);
+  for (const Finding& other : first.subspan(1)) finding.where.push_back(other.where.front());
+  finding.fixes = {{"Leave those columns out of the model's inputs."}};
+  return finding;
 }
 
 std::string predicate_of(const MisfitRow& row) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,8 @@
 #include "rules/column_verdict.h"
 
 namespace whynan::rules {
+
+inline constexpr std::size_t kTextsNamed = 3;
 
 // The cells of one column that have one fault.
 struct FaultyCells {
@@ -22,11 +25,23 @@ struct FaultyCells {
 
 Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict,
                        const FaultyCells& cells);
+
+struct FaultyColumn {
+  const ColumnSummary* summary = nullptr;
+  const ColumnVerdict* verdict = nullptr;
+  const FaultyCells* cells = nullptr;
+};
+
+// One finding for columns that have the same fault, to the same effect.
+Finding describe_columns(std::span<const FaultyColumn> columns, bool is_one_row);
+
 // What follows a column's name: "is missing".
 std::string predicate_of(CellFault fault);
 
 std::optional<Finding> check_constant(const ColumnSummary& column, const ColumnVerdict& verdict,
                                       const std::string& file);
+// One finding for `count` such columns, from those of the first few.
+Finding describe_constants(std::span<const Finding> first, std::int64_t count);
 
 struct MisfitRow {
   enum class Kind { kTooLong, kLacksNumbers, kLacksText, kRepeatsHeader };

@@ -34,7 +34,8 @@ errors="coerce" gives NaN.
 
 To confirm it, print df.dtypes: the column is not a float or an integer.
 
-Correct those cells, or treat them as missing.
+Correct those cells, or treat them as missing. --fix leaves them, as the text may
+be a reading or a category.
 )"};
 
 constexpr RuleText kSentinelCell{"input/sentinel-cell",

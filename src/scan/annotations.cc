@@ -79,6 +79,7 @@ void scan_coco(const Input& input, Results& results) {
   };
   io::relay<Part>(input.idle_cores, take, check, [&](Part& part) { results.absorb(part.results); });
   results.items += std::ssize(index.images);
+  results.boxes += std::ssize(index.orphans);
 }
 
 void repair_coco(const Input& input, const Repairing& repairing, io::Sink& sink) {

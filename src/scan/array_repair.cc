@@ -64,10 +64,7 @@ class Filler {
         context_(info_, file),
         profiler_(info_, rules::classes_for(info_, context_)),
         log_(repairing.log),
-        // The mean of class ids is no class.
-        how_(context_.is_label() && !is_float(info_.dtype)
-                 ? Imputation::kMostFrequent
-                 : repairing.imputation.value_or(Imputation::kMean)) {}
+        how_(repairing.imputation.value_or(Imputation::kMean)) {}
 
   void profile(std::span<char> elements) {
     std::string values;
@@ -75,8 +72,9 @@ class Filler {
     profiler_.add(values);
   }
 
-  // Whether there is anything to fill in.
+  // Whether there is anything to fill in. A label that is made up teaches something false.
   bool plan() {
+    if (context_.is_label()) return false;
     const ArrayProfile& profile = profiler_.profile();
     fills_pos_inf_ = !rules::is_meant_infinity(profile, context_, false);
     fills_neg_inf_ = !rules::is_meant_infinity(profile, context_, true);
@@ -104,21 +102,15 @@ class Filler {
     });
   }
 
-  // A column without any value borrows from the others, so that it stays on their scale.
+  // A column without any value has nothing to be filled from.
   void choose_fills() {
-    Column others;
-    for (Column& column : columns_) {
-      fills_.push_back(column.count > 0 ? column.fill(how_) : NAN);
-      if (column.count > 0) others.kept.push_back(fills_.back());
-    }
-    const double spare = others.kept.empty() ? 0 : others.fill(Imputation::kMedian);
-    std::ranges::replace_if(fills_, [](double fill) { return std::isnan(fill); }, spare);
+    for (Column& column : columns_) fills_.push_back(column.count > 0 ? column.fill(how_) : NAN);
   }
 
   void fill(std::span<char> elements) {
     each_value(elements, [&](char* bytes) {
       const double value = load_element(native(bytes).data(), info_.dtype);
-      if (!is_gap(value)) return;
+      if (!is_gap(value) || std::isnan(fills_[column_index()])) return;
       store_element(fills_[column_index()], info_.dtype, bytes);
       const Occurrences::Spot spot{info_.row_of(index_), index_, value};
       if (run_length_ > 0 && context_.has_samples() && spot.row != run_first_.row) log_run();

@@ -11,7 +11,9 @@ namespace whynan::scan {
 namespace {
 
 constexpr std::int64_t kCellsLocated = 10;
-constexpr std::size_t kTextsNamed = 3;
+// More columns than this with one fault share a finding, as do a few whose fault is in one row.
+constexpr std::size_t kColumnsLocated = 20;
+constexpr std::size_t kFewestOfOneRow = 3;
 constexpr std::size_t kLongestText = 40;
 
 }  // namespace
@@ -30,9 +32,10 @@ void ColumnScan::add_summaries(const std::vector<ColumnSummary>& later) {
 void ColumnScan::add_numbers(std::size_t column, std::span<const double> values,
                              std::int64_t first_record, std::span<const std::int64_t> rows) {
   for (std::size_t i = 0; i < values.size(); ++i) {
-    add(column, Cell::of(values[i]), [&] {
-      const std::int64_t row = rows.empty() ? static_cast<std::int64_t>(i) : rows[i];
-      return std::pair(Place{.record = first_record + row},
+    const std::int64_t record =
+        first_record + (rows.empty() ? static_cast<std::int64_t>(i) : rows[i]);
+    add(column, record, Cell::of(values[i]), [&] {
+      return std::pair(Place{.record = record},
                        std::isnan(values[i]) ? "NaN" : fmt::format("{:.7g}", values[i]));
     });
   }
@@ -41,6 +44,7 @@ void ColumnScan::add_numbers(std::size_t column, std::span<const double> values,
 std::vector<std::size_t> ColumnScan::judge() {
   is_judged_ = true;
   verdicts_.clear();
+  verdicts_.reserve(summaries_.size());
   std::vector<std::size_t> suspects;
   for (const ColumnSummary& summary : summaries_) {
     verdicts_.push_back(rules::judge_column(summary, *input_.expected));
@@ -49,12 +53,18 @@ std::vector<std::size_t> ColumnScan::judge() {
   return suspects;
 }
 
-rules::FaultyCells* ColumnScan::count_fault(std::size_t column, const Cell& cell) {
-  const auto fault = verdict(column).fault_of(cell);
+rules::FaultyCells* ColumnScan::count_fault(std::size_t column, std::int64_t record,
+                                            const Cell& cell) {
+  const rules::ColumnVerdict& judged = verdict(column);
+  const auto fault = judged.fault_of(cell);
   if (!fault) return nullptr;
-  rules::FaultyCells& faulty = faults_[{column, *fault}];
+  const Sort sort(*fault, judged.tolerates(*fault), judged.is_of_whole_column(*fault));
+  Spread& spread = faults_.try_emplace(sort, Spread{.first_record = record}).first->second;
+  spread.is_one_row = spread.is_one_row && record == spread.first_record;
+  rules::FaultyCells& faulty = spread.by_column[column];
   faulty.fault = *fault;
-  return ++faulty.count <= kCellsLocated ? &faulty : nullptr;
+  const bool is_located = spread.by_column.size() <= kColumnsLocated || !faulty.places.empty();
+  return ++faulty.count <= kCellsLocated && is_located ? &faulty : nullptr;
 }
 
 void ColumnScan::keep(std::size_t column, rules::FaultyCells& faulty, Place place,
@@ -62,7 +72,7 @@ void ColumnScan::keep(std::size_t column, rules::FaultyCells& faulty, Place plac
   std::string shown = io::as_utf8(text);
   const std::size_t end = std::min(shown.find_first_of("\r\n"), kLongestText);
   if (end < shown.size()) shown = shown.substr(0, end) + "...";
-  if (faulty.texts.size() < kTextsNamed && std::ranges::count(faulty.texts, shown) == 0) {
+  if (faulty.texts.size() < rules::kTextsNamed && std::ranges::count(faulty.texts, shown) == 0) {
     faulty.texts.push_back(std::move(shown));
   }
   // A list may hold many faulty values in one row.
@@ -73,19 +83,48 @@ void ColumnScan::keep(std::size_t column, rules::FaultyCells& faulty, Place plac
 }
 
 void ColumnScan::report(Results& results) const {
+  for (const auto& [sort, spread] : faults_) report_faults(spread, results);
+  report_constants(results);
+}
+
+void ColumnScan::report_faults(const Spread& spread, Results& results) const {
   // Each message counts the cells of its own file.
   const auto sort_of = [&](std::size_t column) {
     return fmt::format("{}\n{:08}", input_.name, column);
   };
-  for (const auto& [key, faulty] : faults_) {
-    const std::size_t column = key.first;
-    results.findings.add(rules::describe_cells(summary(column), verdict(column), faulty),
-                         sort_of(column), faulty.count);
-  }
-  for (std::size_t column = 0; column < verdicts_.size(); ++column) {
-    if (auto finding = rules::check_constant(summary(column), verdict(column), input_.name)) {
-      results.findings.add(std::move(*finding), summary(column).name);
+  const std::size_t width = spread.by_column.size();
+  if (width <= kColumnsLocated && (!spread.is_one_row || width < kFewestOfOneRow)) {
+    for (const auto& [column, faulty] : spread.by_column) {
+      results.findings.add(rules::describe_cells(summary(column), verdict(column), faulty),
+                           sort_of(column), faulty.count);
     }
+    return;
+  }
+  std::vector<rules::FaultyColumn> columns;
+  std::int64_t count = 0;
+  for (const auto& [column, faulty] : spread.by_column) {
+    columns.push_back({&summary(column), &verdict(column), &faulty});
+    count += faulty.count;
+  }
+  results.findings.add(rules::describe_columns(columns, spread.is_one_row),
+                       sort_of(spread.by_column.begin()->first), count);
+}
+
+void ColumnScan::report_constants(Results& results) const {
+  std::vector<Finding> first;
+  std::int64_t count = 0;
+  for (std::size_t column = 0; column < verdicts_.size(); ++column) {
+    auto finding = rules::check_constant(summary(column), verdict(column), input_.name);
+    if (!finding) continue;
+    ++count;
+    if (first.size() < kColumnsLocated) first.push_back(std::move(*finding));
+  }
+  if (count > std::ssize(first)) {
+    return results.findings.add(rules::describe_constants(first, count), input_.name, count);
+  }
+  for (Finding& finding : first) {
+    const std::string name = finding.where.front().field;
+    results.findings.add(std::move(finding), name);
   }
 }
 

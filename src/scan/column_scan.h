@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -26,10 +27,10 @@ class ColumnScan {
 
   // `locate` gives the cell's place and its text, and is called only for the first faulty cells.
   template <typename Locate>
-  void add(std::size_t column, const Cell& cell, const Locate& locate) {
+  void add(std::size_t column, std::int64_t record, const Cell& cell, const Locate& locate) {
     if (!is_judged_) {
       summaries_.at(column).add(cell);
-    } else if (rules::FaultyCells* faulty = count_fault(column, cell)) {
+    } else if (rules::FaultyCells* faulty = count_fault(column, record, cell)) {
       auto [place, text] = locate();
       keep(column, *faulty, std::move(place), text);
     }
@@ -50,8 +51,19 @@ class ColumnScan {
   const ColumnSummary& summary(std::size_t column) const { return summaries_.at(column); }
 
  private:
+  // A fault, whether training gets by with it, and whether it is that of the whole column.
+  using Sort = std::tuple<rules::CellFault, bool, bool>;
+  // The cells that have one sort of fault.
+  struct Spread {
+    std::map<std::size_t, rules::FaultyCells> by_column{};
+    std::int64_t first_record = 0;
+    bool is_one_row = true;
+  };
+
+  void report_faults(const Spread& spread, Results& results) const;
+  void report_constants(Results& results) const;
   // Null unless the cell is faulty and its place is wanted.
-  rules::FaultyCells* count_fault(std::size_t column, const Cell& cell);
+  rules::FaultyCells* count_fault(std::size_t column, std::int64_t record, const Cell& cell);
   void keep(std::size_t column, rules::FaultyCells& faulty, Place place,
             std::string_view text) const;
 
@@ -59,7 +71,7 @@ class ColumnScan {
   bool is_judged_ = false;
   std::vector<ColumnSummary> summaries_;
   std::vector<rules::ColumnVerdict> verdicts_;
-  std::map<std::pair<std::size_t, rules::CellFault>, rules::FaultyCells> faults_;
+  std::map<Sort, Spread> faults_;
 };
 
 }  // namespace whynan::scan

@@ -1,10 +1,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <set>
 
 #include "repair/imputer.h"
 #include "scan/csv_table.h"
+#include "scan/scan.h"
 
 namespace whynan::scan {
 namespace {
@@ -19,44 +22,74 @@ constexpr std::size_t kFewestValuesKept = 256;
 class TableRepair {
  public:
   TableRepair(const Input& input, const Repairing& repairing)
-      : repairing_(repairing), table_(input), columns_(input, table_.names()) {
+      : repairing_(repairing), file_(input.name), table_(input), columns_(input, table_.names()) {
     Results reported_before;
     table_.summarise(columns_, reported_before);
     suspects_ = columns_.judge();
+    find_unlisted_classes();
     if (repairing.imputation) find_fillings(*repairing.imputation);
   }
 
   void write(io::Sink& sink) const {
-    bool has_rows = false;
+    // Words above the first numbers may be a header of a form that the reader does not know.
+    bool may_be_header = true;
     formats::CsvReader reader = table_.rows();
     while (const CsvRow* row = reader.next_of_any_kind()) {
-      if (!row->is_data) {
+      if (row->is_data) may_be_header = may_be_header && has_words_among_numbers(*row);
+      if (!row->is_data || may_be_header) {
         sink.write(row->raw);
       } else if (const auto reason = reason_to_drop(*row)) {
         repairing_.log({table_.place_of(*row), "dropped the row: " + *reason});
       } else {
         sink.write(filled(*row));
-        has_rows = true;
       }
     }
-    if (has_rows) return;
-    throw io::ReadError(io::ReadError::Kind::kUnchecked,
-                        "every row has a fault, so none would be left; remove the columns that "
-                        "have no good value, and fill the others with --impute");
   }
 
  private:
+  static bool may_be_a_class(const Cell& cell) {
+    return cell.value > 0 && cell.value == std::trunc(cell.value);
+  }
+
+  // Text is no gap: `X`, `<0.5` and `12 kg` each say something, which only the user can translate.
   std::optional<CellFault> harm_in(const Cell& cell, std::size_t column) const {
     const rules::ColumnVerdict& verdict = columns_.verdict(column);
     const auto fault = verdict.fault_of(cell);
-    return fault && !verdict.tolerates(*fault) ? fault : std::nullopt;
+    if (!fault || fault == CellFault::kText || verdict.tolerates(*fault)) return {};
+    const bool is_unlisted =
+        fault == CellFault::kNotAClass && may_be_a_class(cell) && lacks_classes_.contains(column);
+    return is_unlisted ? std::nullopt : fault;
+  }
+
+  bool has_words_among_numbers(const CsvRow& row) const {
+    return std::ranges::any_of(suspects_, [&](std::size_t column) {
+      const rules::ColumnVerdict& verdict = columns_.verdict(column);
+      return verdict.fault_of(table_.cell(row, column)) == CellFault::kText &&
+             !verdict.may_hold_categories;
+    });
+  }
+
+  // Many labels above the last class are a class that the config lacks.
+  void find_unlisted_classes() {
+    for (const std::size_t column : suspects_) {
+      if (columns_.verdict(column).classes == nullptr) continue;
+      std::int64_t count = 0;
+      formats::CsvReader reader = table_.rows();
+      while (const CsvRow* row = reader.next()) {
+        const Cell cell = table_.cell(*row, column);
+        if (harm_in(cell, column) == CellFault::kNotAClass && may_be_a_class(cell)) ++count;
+      }
+      if (count > kMostStrays) lacks_classes_.insert(column);
+    }
   }
 
   void find_fillings(repair::Imputation how) {
     std::map<std::size_t, repair::Imputer> imputers;
     for (const std::size_t column : suspects_) {
-      // A label that is made up teaches something false, and so does a number that is misread.
-      if (columns_.verdict(column).is_named_like_a_label || columns_.summary(column).ambiguous > 0)
+      // A label or a category that is made up teaches something false, as does a misread number.
+      const rules::ColumnVerdict& verdict = columns_.verdict(column);
+      if (verdict.is_named_like_a_label || verdict.may_hold_categories ||
+          columns_.summary(column).ambiguous > 0)
         continue;
       imputers.try_emplace(column, how,
                            std::max(kValuesKept / suspects_.size(), kFewestValuesKept));
@@ -95,17 +128,21 @@ class TableRepair {
       const auto fault = harm_in(table_.cell(row, column), column);
       if (!fault) continue;
       changes[column] = filling;
-      repairing_.log({table_.place_of(row, column),
-                      fmt::format("filled in {}: `{}` {}", filling, table_.names()[column],
-                                  rules::predicate_of(*fault))});
+      Place place{
+          .file = file_, .line = row.line, .record = row.record, .field = table_.names()[column]};
+      repairing_.log(
+          {std::move(place), fmt::format("filled in {}: `{}` {}", filling, table_.names()[column],
+                                         rules::predicate_of(*fault))});
     }
     return formats::with_cells(row, changes, table_.dialect());
   }
 
   const Repairing& repairing_;
+  std::string file_;
   CsvTable table_;
   ColumnScan columns_;
   std::vector<std::size_t> suspects_;
+  std::set<std::size_t> lacks_classes_;
   std::map<std::size_t, std::string> fillings_;  // By column.
 };
 

@@ -18,7 +18,9 @@ using formats::CsvRow;
 using rules::MisfitRow;
 
 constexpr std::size_t kRowsToSniff = 20;
-constexpr std::size_t kLongestHead = std::size_t{4} << 20;
+// Beyond this many bytes, it is enough to have seen the header and some data whole.
+constexpr std::size_t kLongHead = std::size_t{4} << 20;
+constexpr std::size_t kLongestHead = 4 * formats::CsvReader::kLongestRow;
 constexpr std::size_t kExcerptMargin = 200;  // Around a cell, in bytes.
 
 bool has_extension(const Input& input, std::initializer_list<std::string_view> extensions) {
@@ -60,9 +62,9 @@ bool is_plainly_a_table(const Input& input, const CsvDialect& dialect) {
 // The head of a very wide table holds too few rows.
 CsvDialect dialect_of(const Input& input) {
   auto dialect = formats::sniff_csv(input.text);
-  for (std::size_t size = 4 * input.text.size(); size >= (32U << 10) && size <= 2 * kLongestHead;
+  for (std::size_t size = 4 * input.text.size(); size >= (32U << 10) && size <= kLongestHead;
        size *= 4) {
-    if (dialect && dialect->rows >= kRowsToSniff) break;
+    if (dialect && dialect->rows >= (size <= 2 * kLongHead ? kRowsToSniff : 2)) break;
     const std::string text = io::read_up_to(*input.open_text(), size);
     dialect = formats::sniff_csv(text);
     if (text.size() < size) break;
@@ -238,7 +240,7 @@ void CsvTable::locate(const std::vector<std::size_t>& suspects, ColumnScan& colu
     while (const CsvRow* row = reader.next()) {
       if (const auto misfit = misfit_of(*row); misfit && !misfit->is_tolerated()) continue;
       for (const std::size_t column : suspects) {
-        columns.add(column, cell(*row, column), [&] {
+        columns.add(column, start.records + row->record, cell(*row, column), [&] {
           return std::pair(shifted(place_of(*row, column), start.lines, start.records),
                            column < row->cells.size() ? row->cells[column].text : "");
         });

@@ -12,6 +12,7 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "formats/image.h"
 #include "io/files.h"
 #include "io/paths.h"
 #include "io/remote.h"
@@ -44,7 +45,8 @@ class Discovery {
   void read_configs() {
     for (std::size_t next = 0; next < scan_.files.size(); ++next) {
       File& file = scan_.files[next];
-      if (file.input.size > kLargestConfig || is_named_like_an_image(file.input.path)) continue;
+      if (file.input.size > kLargestConfig || formats::is_named_like_an_image(file.input.path))
+        continue;
       try {
         probe(file.input);
         file.is_done = is_config(file.input);
@@ -219,7 +221,7 @@ class Discovery {
       file.input.purpose = purpose;
     }
     if (!file.governor) file.governor = governor;
-    if (is_named_like_an_image(path) && purpose != Purpose::kMasks &&
+    if (formats::is_named_like_an_image(path) && purpose != Purpose::kMasks &&
         image_folders_.size() < kMostImageFolders) {
       image_folders_.insert(path.parent_path());
     }
@@ -252,12 +254,6 @@ class Discovery {
 };
 
 }  // namespace
-
-bool is_named_like_an_image(const fs::path& path) {
-  constexpr std::array<std::string_view, 8> kEndings{".jpg", ".jpeg", ".png",  ".bmp",
-                                                     ".gif", ".tif",  ".tiff", ".webp"};
-  return std::ranges::count(kEndings, io::lower_case(path.extension().native())) > 0;
-}
 
 std::string identity_of(const fs::path& path) {
   std::error_code ignored;

@@ -12,9 +12,6 @@ namespace whynan::scan {
 void discover(const std::vector<std::string>& paths, const std::vector<std::string>& outputs,
               Scan& scan);
 
-// Only a hint, for the order of work: formats are told by content.
-bool is_named_like_an_image(const std::filesystem::path& path);
-
 // Equal for two ways of writing one path.
 std::string identity_of(const std::filesystem::path& path);
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <set>
 
@@ -19,19 +18,7 @@
 namespace whynan::scan {
 namespace {
 
-using namespace std::string_view_literals;
 namespace fs = std::filesystem;
-
-// The format that the file's name claims, as a record would state it. Empty if it claims none.
-std::string claimed_format(const fs::path& path) {
-  constexpr std::array kExtensions{".jpg"sv, ".jpeg"sv, ".jfif"sv, ".png"sv,  ".gif"sv,  ".bmp"sv,
-                                   ".tif"sv, ".tiff"sv, ".webp"sv, ".heic"sv, ".heif"sv, ".avif"sv};
-  const std::string extension = io::lower_case(path.extension().string());
-  if (std::ranges::find(kExtensions, extension) == kExtensions.end()) return "";
-  if (extension == ".jpg" || extension == ".jfif") return "jpeg";
-  if (extension == ".heic" || extension == ".avif") return "heif";
-  return extension == ".tif" ? "tiff" : extension.substr(1);
-}
 
 bool mentions(const fs::path& name, std::initializer_list<std::string_view> words) {
   const std::string text = io::lower_case(name.string());
@@ -90,7 +77,7 @@ void scan_mask(const Input& input, Image& image, Results& results) {
 bool is_image(const Input& input) {
   if (input.compression != io::Compression::kNone) return false;
   if (formats::image_format_of(input.head) != ImageFormat::kUnknown) return true;
-  return !claimed_format(input.path).empty() &&
+  return !formats::claimed_format(input.path).empty() &&
          !formats::inspect_image_header(input.head).damage.empty();
 }
 
@@ -104,8 +91,9 @@ void scan_image(const Input& input, Results& results) {
   if (auto finding = rules::check_pixels(image, {.file = input.name})) {
     results.findings.add(std::move(*finding));
   }
-  Sample sample{
-      .layout = Layout::kBoxList, .stated_format = claimed_format(input.path), .image = image};
+  Sample sample{.layout = Layout::kBoxList,
+                .stated_format = formats::claimed_format(input.path),
+                .image = image};
   check_sample(input, sample, results);
 }
 
@@ -162,7 +150,7 @@ void check_mask_pairs(const std::vector<DataFile>& data, Results& results) {
   for (const DataFile& file : data) {
     const Input& input = *file.input;
     if (file.format != "image" || is_other_map(input.path)) continue;
-    const bool is_png = claimed_format(input.path) == "png";
+    const bool is_png = formats::claimed_format(input.path) == "png";
     const Image claimed{.format = is_png ? ImageFormat::kPng : ImageFormat::kUnknown};
     (may_be_mask(input, claimed) ? masks : images).push_back(&input);
   }

@@ -14,6 +14,8 @@
 
 namespace whynan::scan {
 
+class ImageIndex;
+
 // What a config says that a file is for.
 enum class Purpose { kUnknown, kTraining, kValidation, kImages, kMasks, kYoloLabels };
 
@@ -32,6 +34,7 @@ struct Input {
   std::string text{};
 
   const Expectations* expected = nullptr;  // Never null in a reader's `scan` and `repair`.
+  ImageIndex* images = nullptr;            // Likewise.
   bool is_deep = false;
   std::atomic<std::int64_t>* bytes_read = nullptr;
   io::IdleCores* idle_cores = nullptr;

@@ -75,6 +75,7 @@ class Pool {
     for (std::size_t index = next_++; index < files.size(); index = next_++) {
       File& file = *files[index];
       file.input.is_deep = options_.is_deep;
+      file.input.images = &scan_.images;
       file.input.bytes_read = &bytes;
       file.input.idle_cores = &idle_cores_;
       scan_file(scan_.readers, file);

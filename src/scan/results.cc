@@ -10,6 +10,7 @@
 #include "rules/input/pixels.h"
 #include "rules/wording.h"
 #include "scan/box_picture.h"
+#include "scan/image_index.h"
 
 namespace whynan::scan {
 namespace {
@@ -30,6 +31,12 @@ std::optional<fs::path> find_image(const Sample& sample, const Expectations& exp
     }
   }
   return found.size() == 1 ? std::optional(*found.begin()) : std::nullopt;
+}
+
+// Whether its readers take an image of any extension.
+bool is_paired_by_stem(const Sample& sample) {
+  return sample.layout == Layout::kYolo || sample.layout == Layout::kVoc ||
+         (sample.layout == Layout::kBoxList && !fs::path(sample.name).has_extension());
 }
 
 Finding finding_for(const Input& input, const Sample& sample, const rules::Defect& defect) {
@@ -88,6 +95,7 @@ void Results::absorb(Results& part) {
 std::optional<fs::path> load_image(const Input& input, Sample& sample) {
   if (sample.image || sample.image_paths.empty()) return {};
   auto path = find_image(sample, *input.expected);
+  if (!path && is_paired_by_stem(sample)) path = input.images->namesake_of(sample.image_paths);
   if (path) sample.image = formats::inspect_image_file(*path, input.is_deep);
   return path;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "formats/image.h"
 #include "scan/cluster.h"
 #include "scan/discover.h"
 #include "scan/pool.h"
@@ -49,7 +50,8 @@ std::unique_ptr<Scan> run(const std::vector<std::string>& paths, const Options& 
   discover(paths, options.outputs, *scan);
 
   // Images come last, as annotations lead to many of them.
-  scan_waiting(*scan, options, [](const Input& it) { return !is_named_like_an_image(it.path); });
+  scan_waiting(*scan, options,
+               [](const Input& it) { return !formats::is_named_like_an_image(it.path); });
   std::unordered_set<std::string> seen;
   for (const File& file : scan->files) {
     for (const auto& image : file.results.images_found) seen.insert(identity_of(image));

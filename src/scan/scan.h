@@ -10,6 +10,7 @@
 
 #include "finding/report.h"
 #include "scan/configs.h"
+#include "scan/image_index.h"
 #include "scan/reader.h"
 
 namespace whynan::scan {
@@ -53,6 +54,7 @@ struct Scan {
   Expectations without_config;
   Results about_paths;                        // What is wrong with the paths themselves.
   std::vector<std::shared_ptr<void>> spools;  // Temporary copies of streams.
+  mutable ImageIndex images;
 
   std::vector<DataFile> data_of(const File& config) const;
   // Whether any image of the dataset that this file belongs to was found.

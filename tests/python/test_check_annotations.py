@@ -54,20 +54,25 @@ def test_pycocotools_loads_a_repaired_file(tmp_path: Path) -> None:
         {"segmentation": [[0, 0, 10, 0, 10, 10, 0, 10]]},
         {"id": 2, "bbox": [31, 2, -30, 20]},
         {"image_id": 99},
+        *[{}] * 6,
     ]
     coco = COCO(str(repaired(write_coco(tmp_path / "in/set.json", faults))))
 
     kept = coco.loadAnns(coco.getAnnIds(imgIds=[1]))
-    assert [each["id"] for each in kept] == list(coco.anns) == [2, 5]
-    assert [each["bbox"] for each in kept] == [[1, 2, 30, 20]] * 2
+    assert [each["id"] for each in kept] == list(coco.anns) == [2, 11, *range(5, 11)]
+    assert [each["bbox"] for each in kept] == [[1, 2, 30, 20]] * 8
     assert coco.annToMask(kept[0]).sum() == 100
 
 
 def test_pandas_loads_a_repaired_box_list(tmp_path: Path) -> None:
     columns = ["filename", "class", "xmin", "ymin", "xmax", "ymax"]
     rows = [["a.jpg", "cat, big", 9.5, 2, 1, 8], ["b.jpg", "dog", None, 2, 9, 8]]
+    good = [["c.jpg", "dog", 1, 2, side, 8] for side in (3, 4, 5)]
     path = tmp_path / "in/boxes.csv"
     path.parent.mkdir()
-    pd.DataFrame(rows, columns=columns).to_csv(path, index=False)
+    pd.DataFrame(rows + good, columns=columns).to_csv(path, index=False)
 
-    assert pd.read_csv(repaired(path)).to_numpy().tolist() == [["a.jpg", "cat, big", 1, 2, 9.5, 8]]
+    assert pd.read_csv(repaired(path)).to_numpy().tolist() == [
+        ["a.jpg", "cat, big", 1, 2, 9.5, 8],
+        *good,
+    ]

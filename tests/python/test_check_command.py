@@ -113,13 +113,15 @@ def write_voc(name, image):
 def test_a_dropped_sample_leaves_no_image_and_no_line_in_a_split():
     stream = io.BytesIO()
     Image.radial_gradient("L").resize((32, 32)).save(stream, "JPEG")
-    write_voc("a", stream.getvalue())
+    for name in "acde":
+        write_voc(name, stream.getvalue())
     write_voc("b", b"")
     Path("voc/ImageSets/Main").mkdir(parents=True)
     Path("voc/ImageSets/Main/train.txt").write_text("a\nb\n")
     check("--fix", "out", "voc")
     assert Path("out/ImageSets/Main/train.txt").read_text() == "a\n"
-    assert (os.listdir("out/JPEGImages"), whynan.check("out").verdict) == (["a.jpg"], "healthy")
+    assert sorted(os.listdir("out/JPEGImages")) == ["a.jpg", "c.jpg", "d.jpg", "e.jpg"]
+    assert whynan.check("out").verdict == "healthy"
 
 
 def test_a_whole_class_is_not_dropped_for_being_numbered_from_one():

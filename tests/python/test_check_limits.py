@@ -186,3 +186,16 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
     step, kilobytes = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
     Path("train.log").unlink()
     assert (step, kilobytes < 200_000) == (10_500_000, True)
+
+
+@pytest.mark.parametrize(("cell", "rules"), [("5", []), ("nan", ["input/missing-cell"])])
+def test_a_very_wide_table_costs_no_more_than_its_cells(cell, rules):
+    columns = range(300_000)
+    with open("wide.csv", "w") as table:
+        print(",".join(f"the_gene_number_{column}" for column in columns), file=table)
+        for row in "1", cell, "20", "300":
+            print(",".join([row] * len(columns)), file=table)
+    done = check("--json", "-", "wide.csv")
+    report = json.loads(done.stdout)
+    assert [finding["rule"] for finding in report["findings"]] == rules
+    assert (report["skipped"], report["read"]["files"][0]["items"]) == ([], 4)

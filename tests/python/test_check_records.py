@@ -72,7 +72,8 @@ def test_tensorflow_loads_repaired_records(tmp_path: Path, compression: str) -> 
     data = tmp_path / "data"
     data.mkdir()
     with tf.io.TFRecordWriter(str(data / "train.record"), compression) as writer:
-        writer.write(good)
+        for _ in range(5):
+            writer.write(good)
         writer.write(record([0.5, 0.5], [0.25, 0.75]))
         writer.write(record([0.25, 0.5], [0.5, 0.75], depth=nan))
         writer.write(record([nan, 0.5], [0.5, 0.75]))
@@ -82,8 +83,8 @@ def test_tensorflow_loads_repaired_records(tmp_path: Path, compression: str) -> 
     subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=120)
     (copy,) = (tmp_path / "out").rglob("train.record")
     assert whynan.check(copy).verdict == "healthy"
-    untouched, mended, shortened = tf.data.TFRecordDataset(str(copy), compression)
-    assert untouched.numpy() == good
+    *untouched, mended, shortened = tf.data.TFRecordDataset(str(copy), compression)
+    assert [each.numpy() for each in untouched] == [good] * 5
     assert tf.train.Example.FromString(mended.numpy()) == tf.train.Example.FromString(good)
     lists = {
         "image/object/bbox/xmin": tf.io.VarLenFeature(tf.float32),

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "formats/image.h"
 #include "io/read_error.h"
 #include "io/text.h"
 
@@ -90,15 +91,10 @@ bool read_header(BoxColumns& columns) {
   columns.image = *image;
   columns.label = header.take({"class", "classname", "label", "labelname", "category", "classid",
                                "categoryid", "labels", "name"});
+  columns.angle = header.take({"angle", "theta", "rotation", "rot", "angledeg", "anglerad"});
   columns.width = header.take({"imagewidth", "imgwidth", "imgw", "width"});
   columns.height = header.take({"imageheight", "imgheight", "imgh", "height"});
   return true;
-}
-
-bool names_image(std::string_view cell) {
-  const std::string name = io::lower_case(cell);
-  return std::ranges::any_of(Names{".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"},
-                             [&](const char* extension) { return name.ends_with(extension); });
 }
 
 struct Votes {
@@ -115,7 +111,7 @@ Votes count_rows(std::string_view head, const BoxColumns& columns) {
     while (const CsvRow* row = reader.next()) {
       if (row->cells.size() != columns.dialect.columns.size()) continue;
       ++votes.rows;
-      if (names_image(row->cells[columns.image].text)) ++votes.images;
+      if (is_named_like_an_image(row->cells[columns.image].text)) ++votes.images;
       std::size_t numbers = 0;
       double largest = 0;
       for (const std::size_t column : columns.box) {

@@ -20,6 +20,7 @@ struct BoxColumns {
   std::optional<std::size_t> label;
   std::optional<std::size_t> width;
   std::optional<std::size_t> height;
+  std::optional<std::size_t> angle;
   bool is_normalised = false;
 
   Corners corners_of(const std::array<double, 4>& cells) const;

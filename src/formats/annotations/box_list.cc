@@ -112,6 +112,12 @@ class GroupReader {
     return name.empty() ? fmt::format("column {}", column + 1) : cited(name);
   }
 
+  bool has_angle(const CsvRow& row) const {
+    if (!columns_.angle) return false;
+    const auto angle = columns_.dialect.number(cell(row, columns_.angle), *columns_.angle);
+    return angle && angle->value != 0;
+  }
+
   // Returns what is wrong with the row, if anything is.
   std::string read_box(const CsvRow& row, Box& box) const {
     const std::size_t width = columns_.dialect.columns.size();
@@ -132,6 +138,7 @@ class GroupReader {
     if (columns_.label && label.empty()) return "a box has no class";
 
     box.corners = columns_.corners_of(values);
+    box.is_oriented = has_angle(row);
     box.class_id = whole_number(label);
     if (!box.class_id) box.class_name = io::as_utf8(label);
     return {};

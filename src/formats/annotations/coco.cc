@@ -124,6 +124,7 @@ class SampleMaker {
     };
     Box box{.corners = annotation.corners,
             .is_crowd = annotation.is_crowd,
+            .is_oriented = annotation.is_rotated || annotation.has_angle,
             .line = index_.shown(annotation.line)};
 
     if (!annotation.id) {

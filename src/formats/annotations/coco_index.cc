@@ -81,6 +81,9 @@ class Indexer {
     annotation.line = piece.line;
     const JsonValue* crowd = entry.find("iscrowd");
     annotation.is_crowd = crowd && crowd->number != 0;
+    const JsonValue* attributes = entry.find("attributes");
+    const JsonValue* angle = attributes ? attributes->find("rotation") : nullptr;
+    annotation.has_angle = angle && angle->number != 0;
 
     const JsonValue* box = present(entry.find("bbox"));
     const JsonValue* segmentation = present(entry.find("segmentation"));

@@ -59,8 +59,9 @@ struct CocoAnnotation {
   std::optional<std::array<std::int32_t, 2>> mask_size;  // Width and height of run lengths.
   std::uint32_t keypoints = 0;
   bool is_crowd = false;
-  bool is_object = true;  // False for a caption or a label of the whole image.
-  bool is_rotated = false;
+  bool is_object = true;    // False for a caption or a label of the whole image.
+  bool is_rotated = false;  // Its `bbox` has an angle as a fifth value.
+  bool has_angle = false;   // Among its attributes, as CVAT writes it.
   bool repeats_id = false;
   // Numbers in quotes, or an id that is quoted only at one of its two ends.
   bool has_quoted_box = false;

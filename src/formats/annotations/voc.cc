@@ -158,6 +158,22 @@ void add_flaw(const Document& document, xml_node node, Flaw flaw, Sample& sample
   sample.flaws.push_back(std::move(flaw));
 }
 
+// CVAT gives the angle as one of the object's attributes.
+bool is_oriented(xml_node object) {
+  const auto names_an_angle = [](std::string_view name) {
+    return name == "angle" || name == "rotation" || name == "theta";
+  };
+  return !object
+              .find_node([&](xml_node node) {
+                const xml_node angle = names_an_angle(node.name()) ? node
+                                       : names_an_angle(value_of(node.child("name")))
+                                           ? node.child("value")
+                                           : xml_node();
+                return io::parse_number(value_of(angle)).value_or(0) != 0;
+              })
+              .empty();
+}
+
 // The boxes of an object's `<part>`s are not trained on, and are left alone.
 void add_object(const Document& document, xml_node object, Sample& sample) {
   const xml_node bounds = object.child("bndbox");
@@ -167,6 +183,7 @@ void add_object(const Document& document, xml_node object, Sample& sample) {
       sample.boxes.emplace_back(Box{.class_name = io::as_utf8(value_of(object.child("name"))),
                                     .line = document.line_of(shown),
                                     .text = document.quote(shown)});
+  box.is_oriented = is_oriented(object);
   const auto refuse = [&](xml_node node, std::string message) {
     add_flaw(document, node, {.message = std::move(message), .box = position}, sample);
   };

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <map>
 
+#include "formats/image.h"
 #include "io/files.h"
 #include "io/read_error.h"
 #include "io/text.h"
@@ -16,8 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Flaw::Kind;
 
-constexpr std::array kImageExtensions{".jpg",  ".png", ".jpeg", ".bmp",  ".webp", ".tif",
-                                      ".tiff", ".JPG", ".PNG",  ".JPEG", ".BMP"};
 constexpr std::size_t kLargest = std::size_t{1} << 26;
 // How far outside 0 to 1 Ultralytics lets a point lie.
 constexpr double kSlack = 0.01;
@@ -180,8 +180,9 @@ std::optional<fs::path> images_folder(const fs::path& file) {
   return {};
 }
 
+// The scan looks for the rarer extensions.
 void add_images_in(const fs::path& folder, const fs::path& file, std::vector<fs::path>& paths) {
-  for (const char* extension : kImageExtensions)
+  for (const char* extension : {".jpg", ".png"})
     paths.push_back(folder / (file.stem() += extension));
 }
 
@@ -203,6 +204,7 @@ Sample sample_of(const std::vector<Row>& rows, const Shape& shape, const File& f
       flaw.text = box.text;
       sample.flaws.push_back(std::move(flaw));
     };
+    box.is_oriented = row.stranger.empty() && is_polygon(row, shape);
     auto flaw = flaw_of_columns(row, shape);
     if (!flaw) {
       const std::string_view label = fields_of(row.text).front();
@@ -227,18 +229,11 @@ Sample sample_of(const std::vector<Row>& rows, const Shape& shape, const File& f
 
 std::string moved(const Row& row, const Shape& shape, const Corners& to) {
   std::vector<double> values = row.values;
-  if (is_polygon(row, shape)) {
-    for (std::size_t i = 1; i < values.size(); ++i) {
-      const std::size_t axis = (i - 1) % 2;
-      values[i] = std::min(std::max(values[i], to[axis]), to[axis + 2]);
-    }
-  } else {
-    const Corners from = corners_of(row, shape);
-    for (std::size_t axis = 0; axis < 2; ++axis) {
-      if (from[axis] == to[axis] && from[axis + 2] == to[axis + 2]) continue;
-      values[axis + 1] = (to[axis] + to[axis + 2]) / 2;
-      values[axis + 3] = to[axis + 2] - to[axis];
-    }
+  const Corners from = corners_of(row, shape);
+  for (std::size_t axis = 0; axis < 2; ++axis) {
+    if (from[axis] == to[axis] && from[axis + 2] == to[axis + 2]) continue;
+    values[axis + 1] = (to[axis] + to[axis + 2]) / 2;
+    values[axis + 3] = to[axis + 2] - to[axis];
   }
   std::string text;
   const auto fields = fields_of(row.text);
@@ -250,9 +245,12 @@ std::string moved(const Row& row, const Shape& shape, const Corners& to) {
 }
 
 bool lies_beside_image(const fs::path& file) {
-  std::vector<fs::path> paths;
-  add_images_in(folder_of(file), file, paths);
-  return std::ranges::any_of(paths, io::is_there);
+  return std::ranges::any_of(kImageExtensions, [&](std::string_view extension) {
+    std::string capitals(extension);
+    for (char& c : capitals) c = static_cast<char>(std::toupper(c));
+    return io::is_there(fs::path(file).replace_extension(extension)) ||
+           io::is_there(fs::path(file).replace_extension(capitals));
+  });
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ that was resized or turned after it was labelled.
 
 To confirm it, draw the box on its image.
 
-Check the image's stated size. --fix clips the box, or drops it if far out.
+Check the image's stated size. --fix clips the box, or drops it if far out. It
+leaves oriented boxes and polygons as they are.
 )"};
 
 extern const RuleText kWrongUnits{"label/wrong-units",

@@ -15,9 +15,9 @@ in num_classes. Ultralytics numbers from 0, and refuses an id of nc or more.
 
 To confirm it, list the distinct class ids of the dataset.
 
-Renumber the classes, or raise the number in the config. --fix drops a box with
-an id that is too high, but leaves a dataset that starts at 0 alone, since all
-of its ids are then wrong.
+Renumber the classes, or raise the number in the config. --fix drops a few
+stray boxes with an id that is too high. It leaves more than seven, which are a
+class, and a dataset that starts at 0, since all of its ids are then wrong.
 )"};
 
 extern const RuleText kUnknownClass{"label/unknown-class",

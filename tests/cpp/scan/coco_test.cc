@@ -124,8 +124,9 @@ TEST_F(Coco, RepairDropsAnyChoiceOfAnnotationsAndKeepsTheRest) {
   for (int choice = 1; choice < 8; ++choice) {
     std::vector<std::string> all;
     std::vector<std::string> kept;
-    for (int i = 0; i < 3; ++i) {
-      const bool is_bad = ((choice >> i) & 1) != 0;
+    for (int i = 0; i < 15; ++i) {
+      const int bit = i == 14 ? 2 : i < 2 ? i : 3;  // The first two, and the last.
+      const bool is_bad = ((choice >> bit) & 1) != 0;
       all.push_back(annotation(i, is_bad ? R"("bbox": [0, 1, NaN, 3])" : kBox));
       if (!is_bad) kept.push_back(all.back());
     }
@@ -136,9 +137,9 @@ TEST_F(Coco, RepairDropsAnyChoiceOfAnnotationsAndKeepsTheRest) {
 TEST_F(Coco, RepairMendsIdsBoxesAndQuotes) {
   EXPECT_EQ(repaired(coco({annotation(7, R"("bbox": [2.3, 1.0, -2.1, 3], "area": -6.3)"),
                            annotation(7), annotation(3, kBox, "9"),
-                           annotation(4, R"("bbox": ["0", 1, "2", 3])", R"("1")")})),
+                           annotation(4, R"("bbox": ["0", 1, "2", 3])", R"("1")"), annotation(5)})),
             coco({annotation(7, R"("bbox": [0.2, 1.0, 2.1, 3], "area": 6.3)"), annotation(8),
-                  annotation(4)}));
+                  annotation(4), annotation(5)}));
 }
 
 }  // namespace

@@ -102,7 +102,8 @@ TEST_F(Voc, IsTruncatedAtEveryLength) {
 TEST_F(Voc, RepairChangesOnlyWhatIsWrong) {
   const std::string good = object("1.0", "7", "<!-- kept -->");
   const std::string empty = object("3", "3", "<!-- </object> --><pose/>");
-  EXPECT_EQ(repaired(voc(good + empty + object("7", "2"))), voc(good + object("2", "7")));
+  EXPECT_EQ(repaired(voc(good + empty + object("7", "2") + good + good)),
+            voc(good + object("2", "7") + good + good));
 }
 
 TEST_F(Voc, RepairStatesTheTrueSize) {
@@ -145,8 +146,10 @@ TEST_F(Yolo, PassesOverTheListOfClasses) {
 
 TEST_F(Yolo, RepairTakesTheUnitsFromTheImage) {
   write_file("in/images/train/a.bmp", small_image());
-  EXPECT_EQ(repaired("0  0.50 0.5 0.2 0.2\r\n\r\n0 0.5\r\n1 4 3 2 3\r\n2 0.3 0.50 -0.2 0.10"),
-            "0  0.50 0.5 0.2 0.2\r\n\r\n1 0.5 0.5 0.25 0.5\r\n2 0.3 0.50 0.2 0.10");
+  EXPECT_EQ(
+      repaired(
+          "0  0.50 0.5 0.2 0.2\r\n\r\n0 0.5\r\n1 4 3 2 3\r\n2 0.3 0.50 -0.2 0.10\n3 .5 .5 .1 .1"),
+      "0  0.50 0.5 0.2 0.2\r\n\r\n1 0.5 0.5 0.25 0.5\r\n2 0.3 0.50 0.2 0.10\n3 .5 .5 .1 .1");
 }
 
 class BoxList : public LabelFile {
@@ -179,9 +182,12 @@ TEST_F(BoxList, NamesTheLineOfAMalformedRow) {
 TEST_F(BoxList, RepairChangesOnlyWhatIsWrong) {
   write_file("in/images/a.bmp", small_image());
   const std::string header = "filename,width,height,class,xmin,ymin,xmax,ymax\r\n";
-  EXPECT_EQ(repaired(header + "a.bmp,8,6,\"cat\",1.0,1,7,5\r\n\r\na.bmp,8,6,cat,3,1,3,5\r\n"
-                              "a.bmp,80,60,\"cat, big\",7,1,2,5\r\n\r\n"),
-            header + "a.bmp,8,6,\"cat\",1.0,1,7,5\r\n\r\na.bmp,8,6,\"cat, big\",2,1,7,5\r\n\r\n");
+  const std::string good = "a.bmp,8,6,dog,1,1,2,2\r\na.bmp,8,6,dog,1,1,3,3\r\n";
+  EXPECT_EQ(
+      repaired(header + good +
+               "a.bmp,8,6,\"cat\",1.0,1,7,5\r\n\r\na.bmp,8,6,cat,3,1,3,5\r\n"
+               "a.bmp,80,60,\"cat, big\",7,1,2,5\r\n\r\n"),
+      header + good + "a.bmp,8,6,\"cat\",1.0,1,7,5\r\n\r\na.bmp,8,6,\"cat, big\",2,1,7,5\r\n\r\n");
 }
 
 }  // namespace

@@ -142,7 +142,7 @@ TEST_F(Records, ACutNamesItsRecordAndOffset) {
     EXPECT_THAT(report.findings[0].message,
                 HasSubstr("byte " + std::to_string(size / each * each)));
   }
-  EXPECT_EQ(repaired(whole.substr(0, whole.size() - 1)), rows(2));
+  EXPECT_EQ(repaired(rows(2) + whole.substr(0, whole.size() - 1)), rows(2) + rows(2));
 }
 
 TEST_F(Records, AnyChangedByteCostsOnlyItsRecord) {
@@ -152,7 +152,7 @@ TEST_F(Records, AnyChangedByteCostsOnlyItsRecord) {
     const ReportData report = check(row(1) + middle + row(3));
     ASSERT_THAT(rules_in(report), ElementsAre("cause file/corrupt"));
     EXPECT_EQ(report.findings[0].where[0].record, 1);
-    EXPECT_EQ(repaired(row(1) + middle + row(3)), row(1) + row(3));
+    EXPECT_EQ(repaired(row(1) + middle + rows(3)), row(1) + rows(3));
   }
 }
 
@@ -173,7 +173,7 @@ train_input_reader { tf_record_input_reader { input_path: "train.record" } })");
 TEST_F(Records, OtherContentsAreUncheckedUnlessAmongExamples) {
   EXPECT_EQ(verdict_of(check(framed("plain text"))), Verdict::kIncomplete);
   EXPECT_THAT(rules_in(check(rows(2) + framed("plain text"))), ElementsAre("cause file/corrupt"));
-  EXPECT_EQ(repaired(rows(2) + framed("plain text")), rows(2));
+  EXPECT_EQ(repaired(rows(4) + framed("plain text")), rows(4));
 }
 
 TEST_F(Records, SequencesAndUnpackedListsAreRead) {
@@ -217,12 +217,14 @@ TEST_F(Records, ARepairMovesCornersAndDropsAnObjectFromEveryList) {
                                          floats("image/object/bbox/xmax", {0.125, 0.75})});
   EXPECT_EQ(repaired(detection() + swapped), detection() + detection());
   EXPECT_EQ(
-      repaired(detection({floats("image/object/bbox/xmin", {NAN, 0.5}),
+      repaired(detection() + detection() +
+               detection({floats("image/object/bbox/xmin", {NAN, 0.5}),
                           floats("image/object/keypoint/x", {1, 2, 3, 4})})),
-      detection({floats("image/object/bbox/xmin", {0.5}), floats("image/object/bbox/xmax", {0.75}),
-                 floats("image/object/bbox/ymin", {0.5}), floats("image/object/bbox/ymax", {0.75}),
-                 ints("image/object/class/label", {2}),
-                 floats("image/object/keypoint/x", {3, 4})}));
+      detection() + detection() +
+          detection(
+              {floats("image/object/bbox/xmin", {0.5}), floats("image/object/bbox/xmax", {0.75}),
+               floats("image/object/bbox/ymin", {0.5}), floats("image/object/bbox/ymax", {0.75}),
+               ints("image/object/class/label", {2}), floats("image/object/keypoint/x", {3, 4})}));
 }
 
 }  // namespace

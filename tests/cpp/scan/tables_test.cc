@@ -68,6 +68,25 @@ TEST(Csv, TellsAHeaderFromData) {
   EXPECT_THAT(cells_of("depth\n1,5\n2,25\n")[2], ElementsAre("2,25"));
 }
 
+TEST(Csv, TakesEveryRowOfAHeaderForTheHeader) {
+  const std::string body = "0,1.5,2.5,3.5\n1,4.5,5.5,6.5\n2,7.5,8.5,9.5\n3,0.5,1.5,2.5\n";
+  for (const char* header :
+       {"s,a,a,b\naxis,x,y,x\nframe,,,\n", "s,a,a,b\nk,p,p,q\naxis,x,y,x\n", ",a,a,b\n,0,1,0\n",
+        "net,1,1,2\nnode,1,1,1\nside,l,r,l\n,,,\n", "n,t,h,p\n,-,%,-\n", "n,t,h,p\n,,kg,\n",
+        "n,t,h,p\n1,K,1,Pa\n", "n,t,h,p\nRN,K,%,Pa\n,Avg,Smp,Avg\n"}) {
+    const auto rows = cells_of(header + body);
+    ASSERT_EQ(rows.size(), 5) << header;
+    EXPECT_EQ(rows[1][1], "1.5") << header;
+  }
+  EXPECT_THAT(cells_of("s,a,a,b\naxis,x,y,x\nframe,,,\n" + body)[0],
+              ElementsAre("s axis", "a x", "a y", "b x"));
+  const std::string days = "2025-01-02,1.5,2.5\n2025-01-03,3.5,4.5\n2025-01-04,5.5,6.5\n";
+  EXPECT_EQ(cells_of("Price,Open,Close\nTicker,AB,AB\nDate,,\n" + days).size(), 4);
+  for (const char* row : {"2025-01-01,,\n", "2025-01-01,ERR,ERR\n", "start,,\n", ",NA,NA\n"}) {
+    EXPECT_EQ(cells_of(fmt::format(",a,b\n{}{}", row, days)).size(), 5) << row;
+  }
+}
+
 TEST(Csv, KeepsQuotedRowsWholeAcrossItsBuffers) {
   std::string text = "n,note\r\n";
   for (int i = 0; i < 30000; ++i) text += fmt::format("{},\"a \"\"b\"\",\r\nc\"\r\n", i);
@@ -171,6 +190,50 @@ TEST_F(Tables, ReadsAHeaderLongerThanTheHead) {
   EXPECT_EQ(report.findings[0].where[0].field, "gene_8999");
 }
 
+// 20 rows of `width` columns, in which `cell` may give the text of a cell.
+std::string wide_table(int width, const std::function<std::string(int, int)>& cell) {
+  std::string text;
+  for (int row = -1; row < 20; ++row) {
+    for (int column = 0; column < width; ++column) {
+      const std::string given = row < 0 ? fmt::format("c{}", column) : cell(row, column);
+      text += given.empty() ? std::to_string(row + column % 7) : given;
+      text += column + 1 == width ? '\n' : ',';
+    }
+  }
+  return text;
+}
+
+TEST_F(Tables, OneBadRowIsOneFinding) {
+  for (const int width : {3, 3000}) {
+    for (const std::string bad : {"nan", "inf", "-9999"}) {
+      const ReportData report =
+          check(wide_table(width, [&](int row, int) { return row == 7 ? bad : ""; }));
+      ASSERT_EQ(report.findings.size(), 1) << bad;
+      const Finding& finding = report.findings[0];
+      EXPECT_THAT(finding.message, HasSubstr(fmt::format("A row has {} ", width)));
+      EXPECT_EQ(finding.where.size(), std::min(width, 20));
+      EXPECT_EQ(finding.where.back().line, 9);
+    }
+  }
+}
+
+TEST_F(Tables, ManyColumnsWithOneFaultShareAFindingThatNamesTheWorst) {
+  const ReportData report = check(wide_table(900, [](int row, int column) {
+    return column < 100 ? "0" : row == column % 20 || (column == 805 && row < 4) ? "NA" : "";
+  }));
+  ASSERT_THAT(rules_in(report),
+              ElementsAre("cause input/missing-cell", "warning input/constant-column"));
+  EXPECT_EQ(report.findings[0].message, "The table has 804 missing values (`NA`), in 800 columns");
+  EXPECT_THAT(report.findings[0].notes.back().text, HasSubstr("`c805` has 5"));
+  EXPECT_THAT(report.findings[1].message, HasSubstr("100 columns are constant"));
+}
+
+TEST_F(Tables, AWordAmongNumberedCategoriesIsAWarning) {
+  std::map<int, std::string> cells{{0, "X"}, {1, "X"}};
+  for (int i = 2; i < 60; ++i) cells[i] = std::to_string(1 + i % 22);
+  EXPECT_THAT(rules_in(check(table_with(cells))), ElementsAre("warning input/text-among-numbers"));
+}
+
 TEST_F(Tables, TakesOnlyTablesForTables) {
   EXPECT_THAT(rules_in(check(table_with({{7, ""}}), "export.txt")),
               ElementsAre("cause input/missing-cell"));
@@ -264,6 +327,16 @@ TEST(ColumnScan, HoldsLabelsToTheConfig) {
   EXPECT_EQ(findings[0].message,
             "Column `kind` has 2 labels (`3`, `0.5`) outside the classes 0 to 2");
   EXPECT_EQ(findings[0].where[0].record, 13);
+}
+
+TEST(MagnitudeBins, AreInOrderWhateverTheOrderOfTheValues) {
+  MagnitudeBins bins, later;
+  for (const double value : {1e6, -2.0, 1e300, 1e-300}) bins.add(value, 1);
+  for (const double value : {3.0, 500.0}) later.add(value, 2);
+  bins.merge(later);
+  std::vector<std::pair<double, std::int64_t>> found;
+  for (const Extent& bin : bins) found.emplace_back(bin.high, bin.count);
+  EXPECT_EQ(found, (decltype(found){{1e-300, 1}, {3, 3}, {500, 2}, {1e6, 1}, {1e300, 1}}));
 }
 
 TEST(Imputer, StaysCloseBeyondItsCapacity) {
