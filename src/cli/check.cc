@@ -44,7 +44,9 @@ std::string describe_copy(const Check& command, const repair::Copy& copy, const 
   std::string text = fmt::format(
       "wrote {} with {} change{}, listed in {}\n", report::printable(command.fix_path),
       copy.changes, copy.changes == 1 ? "" : "s", report::printable(copy.changes_file.native()));
-  if (verdict_of(again) != Verdict::kFailing) return text + "the copy has no cause of failure\n";
+  const Verdict verdict = verdict_of(again);
+  if (verdict == Verdict::kHealthy) return text + "the copy has no cause of failure\n";
+  if (verdict == Verdict::kIncomplete) return text + "the copy could not be checked in full\n";
   text += "the copy still fails, as these have no one right answer:\n";
   for (const Finding& finding : again.findings) {
     if (finding.role == Role::kWarning) continue;

@@ -146,9 +146,11 @@ class LowerRows {
     return words + blanks == row.cells.size() && (words > 0 ? blanks > 0 : has_texts);
   }
 
+  // Below a column of names, it could be a sample; then more of the header must follow it.
   bool is_level_of_numbers(std::size_t at) const {
-    return (is_numeric_[0] || names_the_index(at + 1)) && may_be_level(rows_[at]) &&
-           has_repeats(rows_[at - 1].cells);
+    return may_be_level(rows_[at]) && has_repeats(rows_[at - 1].cells) &&
+           (is_numeric_[0] || holds_dates(0) || names_the_index(at + 1) ||
+            holds_units(rows_[at + 1]));
   }
 
   // pandas gives the names of the index a row of their own when the columns have levels.
@@ -187,7 +189,7 @@ Layout layout_of(const Rows& rows, const NumericColumns& is_numeric) {
   const std::size_t first = first_below_titles(rows, is_numeric);
   const LowerRows lower(rows, is_numeric);
   if (holds_names(rows[first], is_numeric)) return lower.below(first);
-  if (lower.may_be_level(rows[first]) && has_repeats(rows[first].cells) && is_numeric[0]) {
+  if (lower.may_be_level(rows[first]) && has_repeats(rows[first].cells)) {
     if (const Layout layout = lower.below(first); layout.levels > 1) return layout;
   }
   // Among words alone, nothing tells a header from data, and most tables have one.

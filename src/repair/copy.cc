@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "io/files.h"
 #include "io/paths.h"
 #include "output/output.h"
 #include "repair/losses.h"
@@ -54,9 +55,16 @@ std::map<fs::path, const File*> originals_of(const scan::Scan& scan) {
   return originals;
 }
 
-fs::path common_folder(const std::map<fs::path, const File*>& originals) {
-  const fs::path first = originals.begin()->first.parent_path();
-  const fs::path last = originals.rbegin()->first.parent_path();
+// A folder that was named keeps the names of those within it, by which formats are told.
+fs::path common_folder(const std::map<fs::path, const File*>& originals,
+                       const std::vector<std::string>& paths) {
+  std::set<fs::path> folders{originals.begin()->first.parent_path(),
+                             originals.rbegin()->first.parent_path()};
+  for (const std::string& path : paths) {
+    if (io::is_folder(path)) folders.insert(without_trailing_slash(scan::identity_of(path)));
+  }
+  const fs::path& first = *folders.begin();
+  const fs::path& last = *folders.rbegin();
   fs::path common;
   const auto end = std::mismatch(first.begin(), first.end(), last.begin(), last.end()).first;
   for (auto part = first.begin(); part != end; ++part) common /= *part;
@@ -219,7 +227,7 @@ Copy write_copy(const scan::Scan& scan, const std::vector<std::string>& paths, c
   const fs::path target = without_trailing_slash(out);
   const bool is_one_file = scan.files.size() == 1 && scan.files.front().input.is_named &&
                            out.has_filename() && (originals.size() == 1 || out.has_extension());
-  const fs::path root = common_folder(originals);
+  const fs::path root = common_folder(originals, paths);
   Copy copy{.changes_file = is_one_file ? fs::path(target.native() + kListSuffix)
                                         : target / "whynan-changes.txt"};
   if (is_one_file) require_writable(copy.changes_file);

@@ -9,7 +9,7 @@
 
 #include "formats/tfrecord.h"
 #include "io/read_error.h"
-#include "io/staging.h"
+#include "io/sink.h"
 #include "repair/copy.h"
 #include "report/html/page.h"
 #include "report/json.h"

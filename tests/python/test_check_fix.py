@@ -49,7 +49,7 @@ def write_coco(names, objects):
 
 @pytest.mark.parametrize("options", [[], ["--impute", "median"]])
 @pytest.mark.parametrize("index", [pd.RangeIndex(30), pd.date_range("2025-01-01", periods=30)])
-@pytest.mark.parametrize("levels", [["ab", "xy"], ["ab", [0, 1]], ["ab", [1, 2], "xy"]])
+@pytest.mark.parametrize("levels", [["ab", "xy"], [[1, 2], [0, 1]], ["ab", [1, 2], "xy"]])
 def test_pandas_finds_its_header_of_several_rows_again(levels, index, options):
     columns = pd.MultiIndex.from_product(map(list, levels))
     values = np.random.default_rng(0).normal(size=(30, len(columns))).round(3)
@@ -175,6 +175,11 @@ def test_boxes_in_pixels_stay_when_the_size_of_their_image_is_unknown():
         write(f"in/labels/{index}.txt", BOX if index else "0 320 240 20 20\n")
     assert "the copy still fails" in fix("in").stdout
     assert Path("out/labels/0.txt").read_text() == "0 320 240 20 20\n"
+
+
+def test_a_copy_that_was_not_read_is_not_called_free_of_causes():
+    write("in/labels/0.txt", "0 320 240 20 20\n")
+    assert "could not be checked" in fix("in/labels").stdout
 
 
 def write_gaps(count, name="in/t.csv", rows=20):

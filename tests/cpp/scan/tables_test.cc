@@ -73,7 +73,7 @@ TEST(Csv, TakesEveryRowOfAHeaderForTheHeader) {
   for (const char* header :
        {"s,a,a,b\naxis,x,y,x\nframe,,,\n", "s,a,a,b\nk,p,p,q\naxis,x,y,x\n", ",a,a,b\n,0,1,0\n",
         "net,1,1,2\nnode,1,1,1\nside,l,r,l\n,,,\n", "n,t,h,p\n,-,%,-\n", "n,t,h,p\n,,kg,\n",
-        "n,t,h,p\n1,K,1,Pa\n", "n,t,h,p\nRN,K,%,Pa\n,Avg,Smp,Avg\n"}) {
+        "n,t,h,p\ns,K,1,Pa\n", "n,t,h,p\nRN,K,%,Pa\n,Avg,Smp,Avg\n"}) {
     const auto rows = cells_of(header + body);
     ASSERT_EQ(rows.size(), 5) << header;
     EXPECT_EQ(rows[1][1], "1.5") << header;
