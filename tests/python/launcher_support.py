@@ -56,6 +56,14 @@ def bad_step():
     attached[0].blame("a bad step")
     attached[0].host.stop(attached[0].report())
 
+def bad_step_and_go_on():
+    from whynan import _core
+    adapter, log = attached[0], _core.CauseLog()
+    adapter.blame("a bad step")
+    log.add(adapter.report(), adapter.steps, _core.Damage.STEP)
+    adapter.report = log.report
+    adapter.host.publish(log.report())
+
 sys.modules["whynan._torch"] = types.SimpleNamespace(attach=Adapter)
 """
 

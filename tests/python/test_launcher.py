@@ -115,6 +115,25 @@ class TestEndings:
         assert (done.status, done.out, done.rules) == (1, "cleaned up\n", ["domain/scripted"])
         assert done.err.startswith("cause[domain/scripted]: a bad step\n")
 
+    @pytest.mark.parametrize(
+        ("ending", "status", "told"),
+        [
+            ("signal.raise_signal(signal.SIGINT)", 130, "interrupted by SIGINT"),
+            ("signal.raise_signal(signal.SIGTERM)", 143, "killed by SIGTERM"),
+            ("signal.raise_signal(signal.SIGKILL)", 137, "killed by SIGKILL"),
+            ("raise KeyError('lr')", 1, "after KeyError: 'lr'"),
+            ("raise SystemExit(42)", 42, "status 42"),
+        ],
+    )
+    def test_a_job_that_goes_on_and_then_dies_gets_both_findings(
+        self, project: Project, ending: str, status: int, told: str
+    ) -> None:
+        done = project.run(f"import signal, torch; torch.bad_step_and_go_on(); {ending}")
+        assert (done.status, done.report["script_exit"]) == (1, status)
+        assert done.rules == ["domain/scripted", "error/script-crashed"]
+        assert told in done.err
+        assert "no numeric failure" not in done.err
+
     def test_a_swallowed_stop_still_fails_the_run(self, project: Project) -> None:
         done = project.run("import os, torch\ntry: torch.bad_step()\nexcept: os._exit(0)")
         assert (done.status, done.report["script_exit"]) == (1, 0)

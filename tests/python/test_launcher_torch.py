@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+import pytest
+
 from launcher_support import Project
 from whynan import _core
 
@@ -46,3 +48,20 @@ def test_the_capsule_outlives_a_temporary_folder_that_is_cleaned_again_and_again
     assert (done.status, done.rules) == (1, ["domain/negative-argument"])
     assert "Traceback" not in done.err
     assert _core.Capsule.read(str(tmp_path / "a.capsule")).ops
+
+
+@pytest.mark.slow
+def test_the_compilers_own_processes_do_not_bar_healthy(tmp_path):
+    project = Project(tmp_path)
+    project.write("""
+        import torch
+        from torch._inductor.async_compile import AsyncCompile
+        AsyncCompile.process_pool().submit(int).result()
+        torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.GELU()))(
+            torch.ones(4)
+        ).backward()
+    """)
+    cache = str(tmp_path / "cache")
+    env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    done = project.watched("train.py", env=env)
+    assert (done.status, done.report["verdict"]) == (0, "healthy"), done.err

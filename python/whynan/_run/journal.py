@@ -7,14 +7,16 @@ import binascii
 import mmap
 import os
 import secrets
-from collections.abc import Container, Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from whynan import _core
 from whynan._boot import protocol
 from whynan._boot.facts import describe_error
 from whynan._process import process_from
+from whynan._scratch import restored
 
 _BYTES_WORTH_RELEASING = 1 << 20
 
@@ -33,6 +35,7 @@ class Journal:
     """The launcher holds it open, so it outlives its folder."""
 
     def __init__(self, folder: str) -> None:
+        self._folder = folder
         path = os.path.join(folder, protocol.JOURNAL_NAME)
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self._secret = secrets.token_hex(16)
@@ -76,18 +79,17 @@ class Journal:
             processes.append(lost("some of its results were cut short, as on a full disk"))
         return processes
 
-    @contextmanager
-    def capsule(self, staged: str) -> Iterator[str]:
+    def capsule(self, staged: str) -> str:
         """A path to the capsule that a process staged under that name, which may be gone."""
         if not staged or os.path.isfile(staged) or staged not in self._capsules:
-            yield staged
-            return
-        with open(os.memfd_create("capsule"), "wb") as copy:
-            os.fchmod(copy.fileno(), 0o600)
-            for offset, size in self._capsules[staged].capsule:
-                copy.write(binascii.a2b_base64(os.pread(self._descriptor, size, offset)))
-            copy.flush()
-            yield f"/proc/self/fd/{copy.fileno()}"
+            return staged
+        with suppress(OSError):
+            descriptor, path = tempfile.mkstemp(".capsule", dir=restored(self._folder))
+            with open(descriptor, "wb") as copy:
+                for offset, size in self._capsules[staged].capsule:
+                    copy.write(binascii.a2b_base64(os.pread(self._descriptor, size, offset)))
+            return path
+        return staged
 
     def _take(self, record: bytes) -> None:
         if not record.endswith(protocol.END_OF_RECORD):

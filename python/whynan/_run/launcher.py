@@ -79,6 +79,8 @@ def _command_line(target: _core.Target, words: list[str]) -> list[str]:
 
 
 def _watch(command: list[str], request: _core.Run, mask: set[int]) -> tuple[_core.Report, int]:
+    if not os.path.exists("/proc/self/stat"):
+        raise RefusedError("cannot follow the script's processes: /proc is not mounted")
     with ExitStack() as stack:
         folder, journal = _open_journal(stack)
         options = _options_of(request, folder)
@@ -95,7 +97,7 @@ def _watch(command: list[str], request: _core.Run, mask: set[int]) -> tuple[_cor
             observer.processes(), status, signal, may_be_a_stop=may_be_a_stop
         )
         request.adjust(report)
-        report.capsule = stack.enter_context(journal.capsule(report.capsule))
+        report.capsule = journal.capsule(report.capsule)
         publish_capsule(report, request.capsule_path)
     return report, code
 

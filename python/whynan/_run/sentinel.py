@@ -47,8 +47,12 @@ class Sentinel:
     def ask(self, members: Mapping[int, Status]) -> set[int]:
         """The signals that it got since it was last asked. It learns of the job's processes."""
         if (self._process.poll() or 0) < 0:
+            try:
+                successor = self._start()
+            except OSError:
+                return set()
             self.dismiss()
-            self._process, self._told = self._start(), set()
+            self._process, self._told = successor, set()
         process = self._process
         assert process.stdin is not None
         assert process.stdout is not None

@@ -10,7 +10,7 @@ namespace {
 
 constexpr RuleText kText{
     .id = "error/script-crashed",
-    .summary = "the script failed, and no numeric cause was found",
+    .summary = "the script failed, and no numeric cause explains it",
     .explanation = R"(The script ended with an exception, a non-zero status or a signal, and whynan
 saw no NaN, infinity or bad label that explains it. The verdict is `incomplete`,
 because the steps that would have followed were never checked. `whynan run`
