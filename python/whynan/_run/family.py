@@ -15,13 +15,14 @@ class Status(NamedTuple):
 
 
 class Family:
-    """A process belongs if its parent does, or if it is an orphan whose environment has `mark`."""
+    """A process belongs if its parent does, or if it has inherited `mark` in its environment."""
 
     def __init__(self, mark: bytes) -> None:
         self.members: dict[int, Status] = {}
         self._mark = mark
         self._seen = _all_ids()
-        self._adopters = _ancestors()
+        own = status_of(os.getpid())
+        self._began = 0 if own is None else own.started
 
     def add(self, pid: int, started: int | None = None) -> None:
         status = status_of(pid)
@@ -46,7 +47,7 @@ class Family:
     def _belongs(self, pid: int, status: Status) -> bool:
         if status.parent in self.members:
             return True
-        return status.parent in self._adopters and self._mark in _entries(pid, "environ")
+        return status.started >= self._began and self._mark in _entries(pid, "environ")
 
 
 def status_of(pid: int) -> Status | None:
@@ -80,14 +81,6 @@ def send(pid: int, number: int) -> None:
 
 def _all_ids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
-
-
-def _ancestors() -> set[int]:
-    found, pid = {1}, os.getppid()
-    while pid not in found and (status := status_of(pid)):
-        found.add(pid)
-        pid = status.parent
-    return found
 
 
 def _entries(pid: int, name: str) -> list[bytes]:

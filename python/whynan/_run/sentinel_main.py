@@ -70,12 +70,13 @@ def _take_signals(launcher: int) -> list[str]:
 
 
 def _kill_all(family: Family) -> None:
-    began = time.monotonic()
-    family.refresh(from_scratch=True)
-    while family.members and (spent := time.monotonic() - began) < _SECONDS_TO_KILL:
+    began, empty_rounds = time.monotonic(), 0
+    # A process hides its environment for a moment while it starts a program, so one round may miss.
+    while empty_rounds < 2 and (spent := time.monotonic() - began) < _SECONDS_TO_KILL:
+        family.refresh(from_scratch=True)
+        empty_rounds = 0 if family.members else empty_rounds + 1
         for pid in family.members:
             is_cleaner = any(name in " ".join(command_of(pid)) for name in _CLEANERS)
             if not is_cleaner or spent > _SECONDS_FOR_CLEANERS:
                 send(pid, signal.SIGKILL)
-        time.sleep(0.01)
-        family.refresh()
+        time.sleep(0.02)
