@@ -78,7 +78,7 @@ class Interceptor:
         wrap = self.patches.wrap
         wrap(torch.nn.Module, "__call__", self._call_module)
         wrap(torch.Tensor, "backward", self._call_backward)
-        wrap(torch.autograd.Function, "apply", self._call_opaque)
+        wrap(*private.APPLY_FUNCTION, self._call_opaque)
         wrap(torch.jit.ScriptFunction, "__call__", self._call_opaque)
         wrap(*private.FUNCTIONAL_CALL, self._call_opaque)
         self.wrap_compiled_functions(self._hiding_code)

@@ -41,6 +41,10 @@ WORKER_EXCEPTION = _torch._utils.ExceptionWrapper
 PIN_MEMORY = (_torch.utils.data._utils.pin_memory, "pin_memory")
 RUN_BACKWARD = (_torch.autograd, "_engine_run_backward")
 FUNCTIONAL_CALL = (_torch.nn.utils.stateless, "_functional_call")
+# Before torch 2.14, `Function.apply` is Python code that ends in its base's. It has to stay, for
+# the compiler compares it with an `apply` that the script took earlier.
+_HANDS_APPLY_ON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+APPLY_FUNCTION = (torch.autograd.Function.__mro__[1 if _HANDS_APPLY_ON else 0], "apply")
 
 to_dlpack: Callable[[torch.Tensor], object] = _C._to_dlpack
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
