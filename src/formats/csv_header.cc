@@ -91,7 +91,7 @@ class LowerRows {
 
   Layout below(std::size_t first) const {
     std::size_t end = first + 1;
-    while (end + 1 < rows_.size() && end - first < kMostLevels && !names_the_index(end) &&
+    while (end + 1 < rows_.size() && end - first < kMostLevels &&
            (holds_units(rows_[end]) || is_level_of_numbers(end)) &&
            rows_[end].cells != rows_[end + 1].cells) {
       ++end;
@@ -142,8 +142,10 @@ class LowerRows {
     const std::size_t ones = row.count(Content::kNumber);
     if (words >= 2 && words > ones) return true;
     if (plain_units > 0 && ones == 0) return true;
-    const bool has_texts = std::ranges::count(is_numeric_, false) > 0;
-    return words + blanks == row.cells.size() && (words > 0 ? blanks > 0 : has_texts);
+    if (words + blanks != row.cells.size()) return false;
+    // Dashes alone are a row of gaps, unless a column that has no unit at all is left empty.
+    const auto dashes = static_cast<std::size_t>(std::ranges::count(row.cells, "-"));
+    return words > 0 ? blanks > 0 : dashes < blanks || std::ranges::count(is_numeric_, false) > 0;
   }
 
   // Below a column of names, it could be a sample; then more of the header must follow it.
@@ -157,13 +159,16 @@ class LowerRows {
   bool names_the_index(std::size_t at) const {
     if (at + 1 >= rows_.size() || rows_[at].cells.size() != width()) return false;
     const Row& row = rows_[at];
-    const std::size_t names = row.count(Content::kText);
     const auto is_name = [](const std::string& cell) {
       return !cell.empty() && !starts_with_digit(cell);
     };
-    return names > 0 && names < width() &&
-           std::ranges::all_of(std::span(row.cells).first(names), is_name) &&
-           std::ranges::all_of(std::span(row.cells).subspan(names), &std::string::empty);
+    const auto names = std::ranges::find_if_not(row.cells, is_name) - row.cells.begin();
+    bool lacks_values = false;
+    for (auto i = static_cast<std::size_t>(names); i < width(); ++i) {
+      if (is_numeric_[i] && !row.cells[i].empty()) return false;
+      lacks_values = lacks_values || is_numeric_[i];
+    }
+    return row.contents[0] == Content::kText && names > 0 && lacks_values;
   }
 
   const Rows& rows_;

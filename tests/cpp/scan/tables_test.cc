@@ -73,16 +73,19 @@ TEST(Csv, TakesEveryRowOfAHeaderForTheHeader) {
   for (const char* header :
        {"s,a,a,b\naxis,x,y,x\nframe,,,\n", "s,a,a,b\nk,p,p,q\naxis,x,y,x\n", ",a,a,b\n,0,1,0\n",
         "net,1,1,2\nnode,1,1,1\nside,l,r,l\n,,,\n", "n,t,h,p\n,-,%,-\n", "n,t,h,p\n,,kg,\n",
-        "n,t,h,p\ns,K,1,Pa\n", "n,t,h,p\nRN,K,%,Pa\n,Avg,Smp,Avg\n"}) {
+        "n,t,h,p\n,-,-,-\n", "n,t,h,p\ns,K,1,Pa\n", "n,t,h,p\nRN,K,%,Pa\n,Avg,Smp,Avg\n"}) {
     const auto rows = cells_of(header + body);
     ASSERT_EQ(rows.size(), 5) << header;
     EXPECT_EQ(rows[1][1], "1.5") << header;
   }
   EXPECT_THAT(cells_of("s,a,a,b\naxis,x,y,x\nframe,,,\n" + body)[0],
               ElementsAre("s axis", "a x", "a y", "b x"));
+  EXPECT_EQ(cells_of("s,a,a,\nk,x,y,\nwho,,,\nann,1.5,2.5,\nbob,3.5,4.5,\ncy,5.5,6.5,\n").size(),
+            4);
+  EXPECT_EQ(cells_of(",x,y\nann,,\nbob,3.5,4.5\ncy,5.5,6.5\n").size(), 4);
   const std::string days = "2025-01-02,1.5,2.5\n2025-01-03,3.5,4.5\n2025-01-04,5.5,6.5\n";
   EXPECT_EQ(cells_of("Price,Open,Close\nTicker,AB,AB\nDate,,\n" + days).size(), 4);
-  for (const char* row : {"2025-01-01,,\n", "2025-01-01,ERR,ERR\n", "start,,\n", ",NA,NA\n"}) {
+  for (const char* row : {"2025-01-01,,\n", "2025-01-01,ERR,ERR\n", ",NA,NA\n"}) {
     EXPECT_EQ(cells_of(fmt::format(",a,b\n{}{}", row, days)).size(), 5) << row;
   }
 }
