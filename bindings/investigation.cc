@@ -61,6 +61,12 @@ void bind_sighting(nb::module_& m) {
       .value("EVALUATION", Harm::kEvaluation)
       .value("ERROR", Harm::kError)
       .value("LOADING", Harm::kLoading);
+  nb::enum_<Excuse>(m, "Excuse")
+      .value("MENDED", Excuse::kMended)
+      .value("CAUGHT", Excuse::kCaught)
+      .value("FILTERED", Excuse::kFiltered)
+      .value("SIDE_METRIC", Excuse::kSideMetric)
+      .value("UNUSED", Excuse::kUnused);
   bind_record<EarlierFault>(m, "EarlierFault")
       .def_rw("source", &EarlierFault::source)
       .def_rw("text", &EarlierFault::text);
@@ -73,7 +79,7 @@ void bind_sighting(nb::module_& m) {
       .def_rw("is_step_known", &Sighting::is_step_known)
       .def_rw("epoch", &Sighting::epoch, accepts_none())
       .def_rw("rank", &Sighting::rank, accepts_none())
-      .def_rw("tolerated", &Sighting::tolerated)
+      .def_rw("excuse", &Sighting::excuse, accepts_none())
       .def_rw("loss_scale", &Sighting::loss_scale, accepts_none())
       .def_rw("optimizer", &Sighting::optimizer)
       .def_rw("optimizer_settings", &Sighting::optimizer_settings)

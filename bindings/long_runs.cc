@@ -1,12 +1,15 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include <optional>
+#include <vector>
 
 #include "bindings.h"
 #include "diagnose/annotate.h"
 #include "diagnose/causes.h"
 #include "diagnose/skips.h"
 #include "diagnose/spread.h"
+#include "io/isolation.h"
 #include "report/finding_text.h"
 #include "rules/divergence/still_growing.h"
 
@@ -52,6 +55,9 @@ void bind_long_runs(nb::module_& m) {
   m.def("mark_as_received", &diagnose::mark_as_received, "diagnosis"_a);
   m.def("add_optimizer_count", &diagnose::add_optimizer_count, "diagnosis"_a, "step"_a, "count"_a);
   m.def("warn_of_growth", &warn_of_growth, "history"_a);
+  m.def(
+      "isolate_this_process", [](const std::vector<int>& kept) { io::isolate_this_process(kept); },
+      "kept"_a);
   m.def("findings_text", &findings_text, "report"_a);
 }
 

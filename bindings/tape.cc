@@ -10,9 +10,8 @@ namespace {
 
 using namespace nb::literals;
 
-// A segment is cut short at these sizes. While a graph is being built, it holds the inputs anyway.
+// A segment is cut short at this size, or at a multiple of it while a graph is being built.
 constexpr std::size_t kMostOutputs = 8192;
-constexpr std::size_t kMostBytes = std::size_t{128} << 20;
 constexpr std::size_t kGraphAllowance = 16;
 
 template <class Record>
@@ -45,6 +44,11 @@ void bind_field(nb::class_<Record>& type, const char* name, nb::object Record::*
       nb::for_setter("value"_a.none()));
 }
 
+nb::any referent_of(const nb::object& reference, bool is_weak) {
+  const nb::object referent = is_weak ? reference() : reference;
+  return nb::borrow<nb::any>(referent);
+}
+
 void bind_entries(nb::module_& m) {
   nb::class_<Entry> entry(m, "Entry", nb::is_weak_referenceable());
   entry.def_ro("serial", &Entry::serial)
@@ -55,7 +59,12 @@ void bind_entries(nb::module_& m) {
       .def_ro("inputs", &Entry::inputs)
       .def_ro("outputs", &Entry::outputs);
   bind_field(entry, "kind", &Entry::kind);
-  bind_field(entry, "function", &Entry::function);
+  entry.def_prop_ro("function", [](const Entry& self) {
+    return referent_of(self.function, self.is_function_weak);
+  });
+  entry.def("hold_function_weakly", [](Entry& self) {
+    if (!std::exchange(self.is_function_weak, true)) self.function = nb::weakref(self.function);
+  });
   bind_field(entry, "site", &Entry::site);
   bind_field(entry, "autocast", &Entry::autocast);
   bind_field(entry, "randomness", &Entry::randomness);
@@ -69,7 +78,11 @@ void bind_entries(nb::module_& m) {
   nb::class_<Carried> carried(m, "Carried");
   carried.def_ro("index", &Carried::index).def_ro("model_call", &Carried::model_call);
   bind_field(carried, "weak_entry", &Carried::weak_entry);
-  bind_field(carried, "tensor", &Carried::tensor);
+  carried.def_prop_ro("tensor",
+                      [](const Carried& self) { return referent_of(self.tensor, self.is_weak); });
+  carried.def_ro("is_weak", &Carried::is_weak).def("hold_weakly", [](Carried& self) {
+    if (!std::exchange(self.is_weak, true)) self.tensor = nb::weakref(self.tensor);
+  });
   nb::class_<Gradient> gradient(m, "Gradient");
   bind_field(gradient, "weak_tensor", &Gradient::weak_tensor);
 }
@@ -93,6 +106,10 @@ void Tape::cut() {
   // Freeing tensors may run any code, so the tape is whole before the old segment goes.
   const nb::object dropped = std::exchange(previous, std::exchange(current, nb::cast(Segment())));
   is_full = false;
+}
+
+void Tape::forget_previous() {
+  const nb::object dropped = std::exchange(previous, nb::cast(Segment()));
 }
 
 nb::object Tape::begin(nb::handle kind, nb::handle function, nb::handle args, nb::handle kwargs,
@@ -130,9 +147,12 @@ nb::object Tape::add(nb::handle object, nb::handle result) {
   if (nb::len(entry.outputs) > 0 && !is_float) entry.model_call = 0;
   segment.entries.append(object);
   segment.size += std::max<std::size_t>(entry.outputs.size(), 1);
-  const std::size_t allowance = has_graph ? kGraphAllowance : 1;
-  is_full = segment.size > allowance * kMostOutputs || segment.bytes > allowance * kMostBytes;
+  is_full = is_too_long() || segment.bytes > most_bytes;
   return outputs;
+}
+
+bool Tape::is_too_long() const {
+  return in<Segment>(current).size > (has_graph ? kGraphAllowance : 1) * kMostOutputs;
 }
 
 nb::object Tape::freeze(nb::handle object, nb::handle argument) {
@@ -162,21 +182,23 @@ nb::object Tape::freeze_tensor(nb::handle tensor) {
   if (is_true(tensor.attr(is_leaf_)) && is_true(tensor.attr(requires_grad_))) {
     return nb::borrow(tensor);
   }
-  const Segment& segment = in<Segment>(current);
+  const nb::object held = current;
+  const Segment& segment = in<Segment>(held);
   if (const nb::handle made = segment.find(tensor)) return nb::borrow(made);
   if (const nb::handle gradient = find_in(segment.gradients, tensor, weak_tensor_of<Gradient>)) {
     return nb::borrow(gradient);
   }
   note_outside(tensor);
-  const nb::handle earlier = in<Segment>(previous).find(tensor);
-  if (!earlier) return nb::borrow(tensor);
+  const nb::object earlier = nb::borrow(in<Segment>(previous).find(tensor));
+  if (!earlier.is_valid()) return nb::borrow(tensor);
   const Made& made = in<Made>(earlier);
   return nb::cast(Carried{nb::weakref(made.entry), made.index, in<Entry>(made.entry).model_call,
                           nb::borrow(tensor)});
 }
 
 void Tape::note_gradient(nb::handle gradient) {
-  in<Segment>(current).gradients[gradient.ptr()] = nb::cast(Gradient{nb::weakref(gradient)});
+  nb::object frozen = nb::cast(Gradient{nb::weakref(gradient)});
+  in<Segment>(current).gradients[gradient.ptr()] = std::move(frozen);
 }
 
 void Tape::note_outside(nb::handle array) {
@@ -195,6 +217,7 @@ void bind_tape(nb::module_& m) {
       .def_ro("originals", &Segment::originals)
       .def_rw("has_model_call", &Segment::has_model_call)
       .def_rw("size", &Segment::size)
+      .def_rw("bytes", &Segment::bytes)
       .def("find",
            [](const Segment& segment, nb::handle tensor) {
              const nb::handle made = segment.find(tensor);
@@ -220,8 +243,11 @@ void bind_tape(nb::module_& m) {
       .def_ro("current", &Tape::current, nb::sig("def current(self, /) -> Segment"))
       .def_ro("previous", &Tape::previous, nb::sig("def previous(self, /) -> Segment"))
       .def_rw("has_graph", &Tape::has_graph)
-      .def_ro("is_full", &Tape::is_full)
+      .def_prop_ro("is_too_long", &Tape::is_too_long)
+      .def_rw("is_full", &Tape::is_full)
+      .def_rw("most_bytes", &Tape::most_bytes)
       .def("cut", &Tape::cut)
+      .def("forget_previous", &Tape::forget_previous)
       .def("begin", &Tape::begin, "kind"_a, "function"_a, "args"_a, "kwargs"_a, "site"_a.none(),
            nb::sig("def begin(self, kind: object, function: object, args: object, kwargs: object, "
                    "site: object) -> Entry"))

@@ -19,6 +19,7 @@ struct Entry {
   // The serial of the latest call of a model that its floating-point inputs come from, or 0.
   std::int64_t model_call = 0;
   bool grad_enabled = false;
+  bool is_function_weak = false;  // `function` is a weak reference, to a large model.
   nb::object kind, function, site;
   // With each tensor frozen: replaced by a `Made`, a `Carried` or a `Gradient`, or left as it is.
   nb::list args;
@@ -43,6 +44,7 @@ struct Carried {
   std::size_t index = 0;
   std::int64_t model_call = 0;
   nb::object tensor;
+  bool is_weak = false;  // `tensor` is a weak reference, to a large cache.
 };
 
 // Held weakly, or clearing the gradients would no longer free it.
@@ -56,7 +58,7 @@ struct Segment {
   nb::dict originals;  // By id, copies of the tensors from outside that it has written to.
   bool has_model_call = false;
   std::size_t size = 0;   // In outputs.
-  std::size_t bytes = 0;  // Of what it keeps alive.
+  std::size_t bytes = 0;  // Of what it may be the last to hold.
   // By the address of a tensor, which a later one may have too.
   std::unordered_map<PyObject*, nb::object> made, gradients;
   std::unordered_set<PyObject*> outside;
@@ -81,8 +83,14 @@ class Tape {
   nb::object current, previous;  // Each a `Segment`.
   bool has_graph = false;        // Something was differentiable since the last backward pass.
   bool is_full = false;
+  // The current segment is full at this many bytes. Whoever looks into that may move the mark.
+  std::size_t most_bytes = 0;
 
+  // These two may be called in the middle of any other, as a finalizer runs.
   void cut();
+  void forget_previous();
+
+  bool is_too_long() const;
   nb::object begin(nb::handle kind, nb::handle function, nb::handle args, nb::handle kwargs,
                    nb::handle site);
   // `object` is an `Entry`. Returns the tensors in `result`.

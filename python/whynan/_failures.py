@@ -54,9 +54,16 @@ class Causes:
         self._log = _core.CauseLog()
         self._streak = 0
         self._next_traced = 1
+        self._spoilings = 0
 
-    def is_worth_tracing(self) -> bool:
-        """Ask once for each failure. Those that follow each other mostly share a cause."""
+    def is_worth_tracing(self, *, spoils_the_model: bool = False) -> bool:
+        """Ask once for each failure. Those that follow each other mostly share a cause.
+
+        Ask again if one that was not traced is about to spoil the model.
+        """
+        if spoils_the_model:
+            self._spoilings += 1
+            return self.budget.has_time or self._spoilings & (self._spoilings - 1) == 0
         self._streak += 1
         if self._streak < self._next_traced:
             return False
@@ -67,9 +74,11 @@ class Causes:
         """A step was good, or the model was restored or replaced."""
         self._streak, self._next_traced = 0, 1
 
-    def add(self, found: _core.Report, step: int, damage: _core.Damage | None) -> None:
-        """`damage` is None for a failure that is explained as the script ends."""
-        if self._log.add(found, step, damage) and damage is not None:
+    def add(
+        self, found: _core.Report, step: int, damage: _core.Damage | None, *, is_quiet: bool = False
+    ) -> None:
+        """`damage` is None for an exception, which ends the script in every mode."""
+        if self._log.add(found, step, damage) and damage is not None and not is_quiet:
             announce_findings(found, "found a bad step, and lets the job go on untouched")
 
     def report(self) -> _core.Report:

@@ -11,6 +11,7 @@
 #include "finding/names.h"
 #include "rules/error/no_step_seen.h"
 #include "rules/error/script_crashed.h"
+#include "rules/excuse.h"
 
 namespace whynan::diagnose {
 namespace {
@@ -93,6 +94,9 @@ ReportData conclude(std::span<const Process> processes, const std::optional<Endi
     if (auto skipped = blind_spot_of(process, failed)) {
       process.report.skipped.push_back(std::move(*skipped));
     }
+  }
+  for (Process& process : known) {
+    if (failed) std::ranges::for_each(process.report.findings, rules::withdraw_excuse_of_exception);
   }
   ReportData report = merge_processes(known);
   if (ending) report.script_exit = ending->status;

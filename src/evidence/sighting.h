@@ -21,6 +21,15 @@ enum class Harm {
   kLoading,  // Fetching a batch did.
 };
 
+// Why what the watch noticed does the program no harm.
+enum class Excuse {
+  kMended,  // A gradient, which the program mended or left out.
+  kCaught,
+  kFiltered,
+  kSideMetric,
+  kUnused,
+};
+
 // Arithmetic that gave a NaN or an infinity at some earlier time, such as while data was prepared.
 struct EarlierFault {
   Source source{};
@@ -39,8 +48,7 @@ struct Sighting {
   std::optional<std::int64_t> epoch{};
   std::optional<std::int64_t> rank{};  // Set when several processes train together.
 
-  // The program dealt with it and trains on, so experiments must leave no mark on it.
-  bool tolerated = false;
+  std::optional<Excuse> excuse{};  // With one, the finding is a warning.
   // Set when a gradient scaler multiplied the loss, and so overflows on purpose.
   std::optional<double> loss_scale{};
 

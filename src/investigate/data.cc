@@ -91,8 +91,7 @@ void look_for_absurd_data(Bench& bench, const History& history, rules::Inquiry& 
 }
 
 void reload_suspect_batch(Bench& bench, rules::Inquiry& inquiry) {
-  // Loading may change the dataset's state, so a program that trains on is left alone.
-  if (!inquiry.origin || inquiry.sighting.tolerated) return;
+  if (!inquiry.origin) return;
   const auto suspect = suspect_of(inquiry, *inquiry.origin);
   if (!suspect) return;
   Experiment experiment{

@@ -97,7 +97,7 @@ void follow_up(Bench& bench, const History& history, rules::Inquiry& inquiry) {
 
 // A repeat that shows no failure leaves these three without anything to explain.
 bool needs_a_failing_repeat(const Sighting& sighting, const Trace& trace) {
-  if (sighting.tolerated) return true;
+  if (sighting.excuse) return true;
   if (sighting.harm == Harm::kGradient && sighting.loss_scale) return trace.error.empty();
   if (sighting.harm == Harm::kEvaluation) return trace.has_bad_target();
   return sighting.harm == Harm::kError &&

@@ -57,8 +57,7 @@ std::optional<Remedy> without_samples(const Inquiry& inquiry) {
   if (!blamed || blamed->rows.empty()) return {};
   const Batch& batch = inquiry.trace.batch(blamed->batch);
   const bool is_alone = batch.size == 1;
-  if (is_alone ? inquiry.sighting.tolerated : std::cmp_greater(2 * blamed->rows.size(), batch.size))
-    return {};
+  if (!is_alone && std::cmp_greater(2 * blamed->rows.size(), batch.size)) return {};
   return Remedy{
       .action = "leave out " + rules::name_samples(batch, blamed->rows),
       .experiment = {.batch = blamed->batch,

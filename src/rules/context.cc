@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "rules/excuse.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -120,10 +121,7 @@ void add_context(const Inquiry& inquiry, Finding& finding) {
   if (inquiry.has_rival_origins) {
     finding.notes.push_back({"also", "the step has another source of bad values besides this one"});
   }
-  if (sighting.tolerated) {
-    finding.role = Role::kWarning;
-    finding.notes.push_back({"note", "the program dealt with this gradient and trained on"});
-  }
+  if (sighting.excuse) excuse(finding, *sighting.excuse);
 }
 
 }  // namespace whynan::rules

@@ -9,7 +9,11 @@ from whynan import _bad_batch, _core
 from whynan._adapter import Host
 from whynan._announcements import announce_fault, announce_warning
 from whynan._boot.facts import describe_error, encodable
-from whynan._core import Damage, Harm
+from whynan._core import Damage, Excuse, Harm
+from whynan._failures import Causes
+from whynan._guard import Guard
+from whynan._guard.signals import is_from_signal_handler
+from whynan._torch.calls import ROUTES
 from whynan._torch.diagnosis import Diagnosis
 from whynan._torch.failing_batch import batch_of
 from whynan._torch.incident import Incident
@@ -25,6 +29,7 @@ from whynan._torch.training import Training
 from whynan._torch.watch import Watch
 
 _SECONDS_FOR_A_PEER_TO_FAIL = 1.0
+_MOST_WARNINGS = 4
 
 
 class _Concluded(BaseException):
@@ -38,6 +43,10 @@ class TorchAdapter:
         self._has_stopped = False
         self._has_ended = False
         self._fault = ""
+        self._causes = Causes() if host.options.on_nan == "report" else None
+        self._streak_began = (0, 0)
+        self._excused: set[tuple[object, object]] = set()
+        self._saved_state = ""
         self._training = Training(host.options, self._investigate, self._publish, self._warn)
         self._watch = Watch(self._training)
         self._interceptor = Interceptor(self._watch, self._on_fault)
@@ -68,40 +77,66 @@ class TorchAdapter:
                 # A rank that fails takes its connections down, and the others fail of that.
                 training.ranks.await_others(_SECONDS_FOR_A_PEER_TO_FAIL)
         training.ranks.leave()
+        self._watch.release()
+        self._excused.clear()
+        ROUTES.clear()
         forget_sites()
         stop_hiding(error)
         return self._report()
 
     def _investigate(self, incident: Incident) -> None:
-        training, dropper = self._training, self._training.dropper
-        damage = self._damage_of(incident)
-        is_skippable = damage in (Damage.STEP, Damage.EVALUATION) and not incident.is_common
-        if dropper is not None and is_skippable and dropper.knows(incident.subject):
-            dropper.note_failure(incident)
+        training = self._training
+        if not self._needs_diagnosis(incident):
+            self._go_on_after(incident)
             return
-        with training.ranks.diagnosing():
-            diagnosis = Diagnosis(incident, training)
+        with Guard() as guard, training.ranks.diagnosing():
+            diagnosis = Diagnosis(incident, training, guard)
             found = self._diagnose(incident, diagnosis)
             if found is not None and found.verdict != "failing":
                 self._add(found)
                 return
             found = found or _core.Report()
-            if dropper is None or damage is None:
-                self._findings = _core.merge_parts([self._findings, found])
-            elif self._all_go_on(dropper.log.add(found, incident.step, damage), diagnosis):
-                dropper.note_failure(incident)
+            goes_on = self._keep(incident, found, diagnosis)
+            if not goes_on:
+                self._has_stopped = True
+                self._interceptor.switch_off()
+            self._publish()
+            if training.last_good is not None and (training.only_reports or not goes_on):
+                self._save_state(incident, found, has_met_all_ranks=diagnosis.has_met_all_ranks)
                 self._publish()
+            if goes_on:
+                self._go_on_after(incident)
                 return
-            self._has_stopped = True
-            self._interceptor.switch_off()
-            self._publish()
-            self._save_state(incident, found, has_met_all_ranks=diagnosis.has_met_all_ranks)
-            self._publish()
         training.ranks.stop(expects_a_cause=diagnosis.was_received)
         _bad_batch.keep(batch_of(incident.subject, training.loads))
         if self._has_ended:
             raise _Concluded
         self._host.stop(self._report())
+
+    def _needs_diagnosis(self, incident: Incident) -> bool:
+        training, aftermath, causes = self._training, self._training.aftermath, self._causes
+        if incident.excuse is not None:
+            key = (incident.excuse, None if incident.excuse is Excuse.MENDED else incident.site)
+            is_new = key not in self._excused and len(self._excused) < _MOST_WARNINGS
+            self._excused.add(key)
+            return is_new and not aftermath.explains(incident)
+        if causes is None:
+            is_step = self._damage_of(incident) in (Damage.STEP, Damage.EVALUATION)
+            return not is_step or incident.is_common or not aftermath.knows(incident.subject)
+        if incident.spoils_the_model:
+            return causes.is_worth_tracing(spoils_the_model=True)
+        if aftermath.explains(incident):
+            return False
+        if self._streak_began != (now := (training.progress.good_passes, training.weights.changes)):
+            self._streak_began = now
+            causes.end_streak()
+        is_final = self._has_ended or incident.harm is Harm.WEIGHTS or incident.is_common
+        if causes.is_worth_tracing() or (
+            is_final and causes.is_worth_tracing(spoils_the_model=True)
+        ):
+            return True
+        aftermath.untraced = incident if incident.is_certain else None
+        return False
 
     def _diagnose(self, incident: Incident, diagnosis: Diagnosis) -> _core.Report | None:
         """None for a bad step that there is no time to trace."""
@@ -111,12 +146,34 @@ class TorchAdapter:
             if dropper is not None and can_do_without and not dropper.log.budget.has_time:
                 return None
             self._host.publish(_core.merge_parts([diagnosis.without_repeat(), self._report()]))
-        with nullcontext() if dropper is None else dropper.log.budget.tracing():
+        log = self._causes if dropper is None else dropper.log
+        with nullcontext() if log is None else log.budget.tracing():
             return diagnosis.run()
+
+    def _keep(self, incident: Incident, found: _core.Report, diagnosis: Diagnosis) -> bool:
+        """Adds a failure to the report, and returns whether the job goes on."""
+        dropper, damage = self._training.dropper, self._damage_of(incident)
+        if self._causes is not None:
+            is_quiet = self._has_ended or diagnosis.was_received
+            self._causes.add(found, incident.step, damage, is_quiet=is_quiet)
+            return True
+        if dropper is None or damage is None:
+            self._findings = _core.merge_parts([self._findings, found])
+            return False
+        return self._all_go_on(dropper.log.add(found, incident.step, damage), diagnosis)
+
+    def _go_on_after(self, incident: Incident) -> None:
+        training = self._training
+        if incident.excuse is None:
+            training.aftermath.note(incident)
+        if training.only_reports and incident.harm is Harm.WEIGHTS:
+            training.weights.set_aside_spoiled()
+        if training.dropper is not None and incident.harm is Harm.NORM_STATISTICS:
+            training.dropper.undo_forward()
 
     def _damage_of(self, incident: Incident) -> Damage | None:
         """None for what is no step to skip: an exception has ended the script already."""
-        if incident.harm in (Harm.ERROR, Harm.LOADING) or incident.tolerated:
+        if incident.harm in (Harm.ERROR, Harm.LOADING):
             return None
         if incident.harm is Harm.WEIGHTS or self._training.is_amid_update:
             return Damage.LASTING
@@ -132,8 +189,7 @@ class TorchAdapter:
         self, incident: Incident, found: _core.Report, *, has_met_all_ranks: bool
     ) -> None:
         training, last_good = self._training, self._training.last_good
-        if last_good is None:
-            return
+        assert last_good is not None
         has_diverged = any(rule.startswith("divergence/") for rule in _rules_of(found))
         is_changed = self._damage_of(incident) is Damage.LASTING or training.is_device_lost
         are_good = not (has_diverged or is_changed)
@@ -148,8 +204,8 @@ class TorchAdapter:
             done = f"not saved: {describe_error(fault)}"
             if has_met_all_ranks:
                 training.ranks.seconds_allowed = 0  # The others may be waiting for this one.
-        if done:
-            self._findings.remark("state", encodable(done))
+        if not (self._saved_state and done.startswith("not saved")):
+            self._saved_state = encodable(done)
 
     def _add(self, found: _core.Report) -> None:
         self._findings = _core.merge_parts([self._findings, found])
@@ -161,8 +217,8 @@ class TorchAdapter:
         self._add(warning)
 
     def _on_fault(self, fault: Exception) -> None:
-        if self._has_stopped:
-            raise fault  # The host's own way of stopping the script.
+        if self._has_stopped or is_from_signal_handler(fault):
+            raise fault  # The host's way of stopping the script, or the script's own.
         self._interceptor.switch_off()
         if is_device_assert(fault) and not self._has_ended:
             self._training.is_device_lost = True  # The script meets it too, at its next call.
@@ -176,10 +232,14 @@ class TorchAdapter:
 
     def _report(self) -> _core.Report:
         training = self._training
-        parts = [self._findings]
+        parts = (
+            [self._findings] if self._causes is None else [self._causes.report(), self._findings]
+        )
         if training.dropper is not None:
             parts.append(training.dropper.log.report(has_ended=self._has_ended))
         report = _core.merge_parts(parts)
+        if self._saved_state:
+            report.remark("state", self._saved_state)
         report.steps = training.progress.steps_checked
         report.evaluation_batches = training.progress.evaluation_batches
         for name in sorted(training.compiled):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
@@ -40,25 +40,15 @@ Membership = tuple[int, Field]  # With the position of the batch in `Batches.fou
 class Batches:
     """Those of one recording. They are numbered as they are met, so the same in every repeat."""
 
-    def __init__(
-        self,
-        recording: Recording,
-        loads: Loads,
-        on_load: Callable[[Load], object],
-        *,
-        is_first_step: bool,
-    ) -> None:
-        self._on_load = on_load
+    def __init__(self, recording: Recording, loads: Loads, *, is_first_step: bool) -> None:
         self.found: list[Batch] = []
         self._loaded = loads.by_tensor()
         self._latest = loads.latest
         self._lasting = recording.lasting
         self._is_first_step = is_first_step
-        self._has_loader = any(
-            id(outside_tensor(frozen)) in self._loaded
-            for entry in recording.entries
-            for frozen in entry.inputs
-        )
+        inputs = (id(outside_tensor(each)) for entry in recording.entries for each in entry.inputs)
+        self.loads = {self._loaded[key][0] for key in inputs if key in self._loaded}
+        self._has_loader = bool(self.loads)
         self._searched: dict[object, list[int]] = {}
         self._unindexed: int | None = None
         self._by_rows: dict[tuple[int, ...], int] = {}
@@ -78,7 +68,6 @@ class Batches:
         position = next((i for i, batch in enumerate(self.found) if batch.load is load), None)
         if position is None:
             position = len(self.found)
-            self._on_load(load)
             self.found.append(Batch(load.size, load.samples(), load))
         return position, load.field_of(path, tuple(tensor.shape))
 

@@ -12,6 +12,7 @@ from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._capsule.staging import investigate
 from whynan._core import Action, Harm
+from whynan._guard import Guard
 from whynan._memory import within_free_memory
 from whynan._shown_warnings import warnings_silenced
 from whynan._torch import lost_device, private, sharding, tensors
@@ -27,7 +28,8 @@ _NOT_GATHERED = "the weights are sharded, and the other ranks were not at hand t
 
 
 class Diagnosis:
-    def __init__(self, incident: Incident, training: Training) -> None:
+    def __init__(self, incident: Incident, training: Training, guard: Guard) -> None:
+        self._guard = guard
         self._incident = incident
         self._training = training
         self._deadline = time.monotonic() + training.ranks.seconds_allowed
@@ -55,7 +57,7 @@ class Diagnosis:
 
     def _investigate(self) -> _core.Report:
         training = self._training
-        subject = Subject(self._incident, training, self._names)
+        subject = Subject(self._incident, training, self._names, self._guard)
 
         def run(experiment: _core.Experiment) -> _core.Trace:
             if experiment.action is not Action.RELOAD and time.monotonic() > self._deadline:

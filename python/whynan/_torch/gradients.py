@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 import torch
 
-from whynan._core import Harm
+from whynan._core import Excuse, Harm
 from whynan._patches import Patches
 from whynan._torch import sharding, tensors
 from whynan._torch.incident import Incident
@@ -21,17 +21,11 @@ from whynan._torch.trees import tensors_in
 
 # A scaler that still overflows below this scale has probably met more than an overflow.
 _SUSPICIOUS_SCALE = 1
-_MOST_BYTES_KEPT = 256 << 20
 # So many bad gradients in a row are not being dealt with, even if no update follows them.
 _LONGEST_STREAK = 8
 
 
 class GradientCheck:
-    """A repeat runs the user's code again, which may leave marks that whynan cannot undo.
-
-    So a gradient that the script or its scaler deals with is looked into only when the script ends.
-    """
-
     def __init__(self, training: Training) -> None:
         self._training = training
         self._loss = 0.0
@@ -41,7 +35,6 @@ class GradientCheck:
         self._suspect: Incident | None = None
         self._streak = 0
         self._results: list[weakref.ref[torch.Tensor]] = []  # Of `autograd.grad`, if it was that.
-        self._tolerated: Incident | None = None
         self._overflow: Incident | None = None  # Under a scaler, unless a good step has followed.
         self._overflows = 0
         # Checks that would make the host wait for an accelerator, and can wait for it themselves.
@@ -52,8 +45,7 @@ class GradientCheck:
     @property
     def has_open_failure(self) -> bool:
         """Whether a bad loss or gradient awaits its update."""
-        dropper = self._training.dropper
-        return self._suspect is not None or (dropper is not None and dropper.has_failure)
+        return self._suspect is not None or self._training.aftermath.has_failure
 
     def put_off(self, check: Callable[[], None]) -> None:
         self._put_off.append(check)
@@ -81,31 +73,36 @@ class GradientCheck:
             self.put_off(partial(self._read_loss, backward, losses))
             return
         self._read_loss(backward, losses)
-        if not math.isfinite(self._loss) or (dropper and dropper.is_spoiled_by(tape, backward)):
+        if self._training.only_reports:
+            return
+        if not math.isfinite(self._loss) or (dropper and self._has_failed_already(backward)):
             self._spoil_gradients()
 
     def check_gradients(self, backward: Entry) -> None:
-        training, history = self._training, self._training.weights.history
-        if self._put_off or self._spoiling is not None:
+        training = self._training
+        if self._put_off or training.postponed or self._spoiling is not None:
             self._end_backward()
+        history, aftermath = training.weights.history, training.aftermath
         scaling, self._scaling = self._scaling, None
         scale = None if scaling is None else float(scaling[0].get_scale())
-        dropper = training.dropper
-        if dropper is not None and training.weights.is_sharded:
+        if training.dropper is not None and training.weights.is_sharded:
             self._last_backward = backward
         weights = training.weights.alive()
         found = tensors.peaks([gradient for w in weights if (gradient := w.grad) is not None])
+        if aftermath.has_failure and not math.isfinite(self._loss):
+            return
         if math.isfinite(sum(found)):
             self._overflow, self._overflows = None, 0
-            if self._suspect is not None:
+            if self._suspect is not None and math.isfinite(self._loss):
                 self.settle()
             if history.add_reading(training.step, self._loss, max(found, default=0) / (scale or 1)):
                 training.upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
             training.growth.follow(self._loss, history)
-            if dropper is not None:
-                dropper.after_good_backward()
+            training.progress.good_passes += 1
+            if aftermath.has_failure:
+                aftermath.close()
             return
-        if dropper is not None and dropper.has_failure:
+        if aftermath.has_failure:
             return
         history.add_reading(training.step, self._loss, 0)
         recording = record(training.tape, Aim.GRADIENTS, [backward])
@@ -133,11 +130,13 @@ class GradientCheck:
         bad = [pair for pair in pairs if tensors.is_bad(pair[1])]
         if pairs and math.isfinite(self._loss):
             training.weights.history.add_reading(training.step, self._loss, 0)
+        if not bad and pairs and math.isfinite(self._loss) and training.only_reports:
+            training.aftermath.close()
         if bad:
             incident = training.incident_about(Harm.GRADIENT, [bad[0][1]], call.site)
             incident.tensor = bad[0][0]
             self._results += [weakref.ref(gradient) for _, gradient in bad]
-            if training.dropper is None or not training.dropper.has_failure:
+            if not training.aftermath.has_failure:
                 self._hold(incident)
 
     def settle(self, *, is_unhandled: bool = False, is_common: bool = False) -> None:
@@ -146,17 +145,9 @@ class GradientCheck:
         if incident is None:
             return
         incident.is_common = is_common
-        if is_unhandled or incident.harm is Harm.LOSS or self.are_bad():
-            self._training.investigate(incident)
-        elif self._tolerated is None:
-            incident.tolerated = True
-            weights = self._training.weights.alive()
-            if (
-                sum(weight.numel() * weight.element_size() for weight in weights)
-                <= _MOST_BYTES_KEPT
-            ):
-                incident.weights = [(weight, weight.detach().clone()) for weight in weights]
-            self._tolerated = incident
+        if not (is_unhandled or incident.harm is Harm.LOSS or self.are_bad()):
+            incident.excuse = Excuse.MENDED
+        self._training.investigate(incident)
 
     def settle_with_all_ranks(self) -> bool:
         """Whether any rank's share of the gradients is bad. A collective."""
@@ -186,8 +177,6 @@ class GradientCheck:
         # One skipped step is the scaler's business, even if it is the last.
         if self._overflow is not None and self._overflows > 1:
             self._training.investigate(self._overflow)
-        if self._tolerated is not None:
-            self._training.investigate(self._tolerated)
 
     def are_clear(self) -> bool:
         gradients = [weight.grad for weight in self._training.weights.alive()[:4]]
@@ -205,7 +194,16 @@ class GradientCheck:
         else:
             # An update that makes new weights, in place of writing to them, goes unseen.
             self.settle(is_unhandled=bool(self._results))
-            training.investigate(incident)
+            training.investigate_after_backward(incident)
+
+    def _has_failed_already(self, backward: Entry) -> bool:
+        """Whether this pass belongs to a batch that has failed in some other way than its loss."""
+        tape, aftermath = self._training.tape, self._training.aftermath
+        has_failed = aftermath.has_bad_calls and aftermath.knows(
+            record(tape, Aim.GRADIENTS, [backward])
+        )
+        aftermath.has_failure |= has_failed
+        return has_failed
 
     def _spoil_gradients(self) -> None:
         """Of the coming pass. A bad loss may have finite ones, which would tell no other rank."""
@@ -222,6 +220,7 @@ class GradientCheck:
         if patches is not None:
             patches.undo()
         self.catch_up()
+        self._training.investigate()
 
     def _hold(self, incident: Incident) -> None:
         self._suspect = self._suspect or incident

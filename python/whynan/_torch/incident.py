@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,17 +34,20 @@ class Incident:
     tensor: torch.Tensor | str = ""
     error: str = ""
     is_step_known: bool = False  # Even without a subject.
-    tolerated: bool = False
+    excuse: _core.Excuse | None = None  # With one, it is worth a warning at most.
     loss_scale: float | None = None
+    spoils_the_model: bool = False  # It was passed over, and now turns out to reach the update.
     is_common: bool = False  # It was seen at an update, where all ranks see it.
-    # With their values at the time, if training has gone on since.
-    weights: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+
+    @property
+    def is_step_seen(self) -> bool:
+        return self.is_step_known or self.subject is not None
 
     @property
     def is_certain(self) -> bool:
         """Whether it is a failure whatever a repeat shows."""
         is_doubtful = self.harm in (_core.Harm.ERROR, _core.Harm.LOADING, _core.Harm.EVALUATION)
-        return not (is_doubtful or self.tolerated or self.loss_scale is not None)
+        return not (is_doubtful or self.excuse is not None or self.loss_scale is not None)
 
 
 def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _core.Sighting:
@@ -56,9 +58,9 @@ def sighting_of(incident: Incident, names: dict[int, str], optimizer: Any) -> _c
         tensor=tensor if isinstance(tensor, str) else names.get(id(tensor), "a weight"),
         error=incident.error,
         step=incident.step,
-        is_step_known=incident.is_step_known or incident.subject is not None,
+        is_step_known=incident.is_step_seen,
         epoch=incident.epoch,
-        tolerated=incident.tolerated,
+        excuse=incident.excuse,
         loss_scale=incident.loss_scale,
         earlier_faults=earlier_faults(is_plumbing),
         threads=torch.get_num_threads(),

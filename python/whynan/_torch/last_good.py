@@ -44,19 +44,16 @@ class LastGood:
     def save(self, step: int, *, are_weights_good: bool) -> str:
         """Says what it did."""
         gc.collect()  # Or the model of an earlier fold might be saved along.
-        state = self._copy
-        if are_weights_good:
-            self._rollback.restore_buffers()
-            state = self._present(step)
-        return self._write(state)
+        with self._rollback.buffers_as_before():
+            return self._write(self._present(step) if are_weights_good else self._copy)
 
     def save_sharded(self, step: int, *, are_weights_good: bool) -> str:
         """A collective, in which only rank 0 writes and has something to say."""
-        self._rollback.restore_buffers()
         model, optimizers = self._newest_sharded()
         if any_rank(not are_weights_good, sharding.device_of(next(model.parameters()))):
             return "not saved: the updates spoiled the weights, and of sharded ones no copy is kept"
-        weights, optimizer = sharding.full_state(model, optimizers)
+        with self._rollback.buffers_as_before():
+            weights, optimizer = sharding.full_state(model, optimizers)
         if torch.distributed.get_rank() != 0:
             return ""
         return self._write({"step": step, "model": weights, "optimizer": optimizer})

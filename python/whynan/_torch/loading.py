@@ -72,7 +72,7 @@ def begin_fetch(fetcher: Any, indices: Any) -> Fetch:
         found = [] if is_stream else generators_of(fetcher.dataset, fetcher.collate_fn)
         setattr(fetcher, _SAVED_GENERATORS, (found, not is_stream and not found))
     generators, only_copies = getattr(fetcher, _SAVED_GENERATORS)
-    states = [_portable(randomness.state_of(each)) for each in generators] if generators else []
+    states = states_of(generators) if generators else []
     # A batch that is a mere copy needs no check now: a reload shows what it was.
     return _fetch_of(indices, states, is_batched=fetcher.auto_collation, is_finite=only_copies)
 
@@ -97,6 +97,10 @@ def _fetch_of(indices: Any, states: list[Any], *, is_batched: bool, is_finite: b
     if isinstance(indices, list):
         return Fetch(indices, True, states, is_finite, is_one_call=True)
     return Fetch([indices], False, states, is_finite)
+
+
+def states_of(generators: list[Any]) -> list[Any]:
+    return [_portable(randomness.state_of(each)) for each in generators]
 
 
 def _portable(state: Any) -> Any:

@@ -28,6 +28,10 @@ def is_due(count: int, interval: int) -> bool:
     return count % interval == 0 or count & (count - 1) == 0
 
 
+def is_stock(part: nn.Module) -> bool:
+    return type(part).__module__.startswith("torch.nn.")
+
+
 class Layout:
     """The parts of a module that the script calls directly. It does not keep the module alive."""
 
@@ -60,7 +64,8 @@ class Layout:
             and not isinstance(part, private.NormWithStatistics)
         ]
         self.has_weights = next(module.parameters(), None) is not None
-        self.is_stock = all(type(part).__module__.startswith("torch.nn.") for _, part in named)
+        self.is_stock = all(is_stock(part) for _, part in named)
+        self.has_state = self.has_weights or not self.is_stock or bool(self.tables_of_buffers())
         self.is_compiled = any(private.uncompiled(part) is not None for _, part in named)
 
     def snapshot(self, module: nn.Module) -> Snapshot:
@@ -103,6 +108,7 @@ class Layout:
         ]
         found = tensors.peaks([tensor for _, tensor in known])
         if math.isfinite(sum(found)):
+            self._spoiled.clear()  # The script may have restored them.
             return None
         bad = [path for (path, _), peak in zip(known, found) if not math.isfinite(peak)]
         fresh = [path for path in bad if path not in self._spoiled]
@@ -120,6 +126,19 @@ class Snapshot:
         self.buffers: dict[int, dict[str, Any]] = {}
         self.randomness = saved
         self.is_trial = False
+
+    def weights(self) -> Iterator[torch.Tensor]:
+        tables = (private.own_tensors(part)[0] for part in self.parts)
+        return (each for table in tables for each in table.values() if _has_content(each))
+
+    def other_state(self) -> list[torch.Tensor]:
+        """The buffers and tensor attributes that the call read, as far as they are as they were."""
+        found: list[Any] = []
+        for part, attributes in zip(self.parts, self.attributes):
+            table = private.own_tensors(part)[1]
+            if not (isinstance(part, private.NormWithStatistics) and attributes.get("training")):
+                found += [*self.buffers.get(id(table), table).values(), *attributes.values()]
+        return [each for each in found if _has_content(each)]
 
     @contextmanager
     def applied(self, *, mend_statistics: bool) -> Iterator[None]:
@@ -142,6 +161,10 @@ class Snapshot:
         finally:
             for part, attributes in zip(self.parts, present):
                 _set_attributes(part, attributes)
+
+
+def _has_content(item: object) -> bool:
+    return isinstance(item, torch.Tensor) and not is_lazy(item)
 
 
 def _set_attributes(part: nn.Module, attributes: dict[str, Any]) -> None:

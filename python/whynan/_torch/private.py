@@ -122,6 +122,10 @@ def count_of_writes(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
+def has_gradient_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

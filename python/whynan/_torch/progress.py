@@ -8,6 +8,7 @@ from collections.abc import Iterable
 class Progress:
     def __init__(self) -> None:
         self.backward_passes = 0
+        self.good_passes = 0  # With a finite loss and finite gradients.
         self.evaluation_batches = 0
         self.has_updated = False
         self.rounds = 0

@@ -8,6 +8,7 @@ import linecache
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FunctionType
+from typing import NamedTuple
 
 from whynan import _core
 from whynan._rewrite import Expression, NoLineError, edited, function_around
@@ -15,6 +16,19 @@ from whynan._torch.tracer import CannotRepeatError
 
 _SPELLINGS = {"divide": "div", "true_divide": "div", "power": "pow"}
 _ARRAY_MODULES = ("np", "numpy", "torch")
+
+
+class Identity(NamedTuple):
+    """Tells a function's code in any process."""
+
+    file: str
+    name: str
+    first_line: int
+    free_variables: tuple[str, ...]
+
+
+def identity_of(code: CodeType) -> Identity:
+    return Identity(code.co_filename, code.co_name, code.co_firstlineno, code.co_freevars)
 
 
 def guarded_line(patch: _core.Patch) -> str:
@@ -34,16 +48,16 @@ def guarded_line(patch: _core.Patch) -> str:
         raise CannotRepeatError("the statement computes something else") from error
 
 
-def with_line(code: CodeType, number: int, text: str) -> AbstractContextManager[None]:
-    lines = list(linecache.getlines(code.co_filename))
+def with_line(code: Identity, number: int, text: str) -> AbstractContextManager[None]:
+    lines = list(linecache.getlines(code.file))
     lines[number - 1] = text + "\n"
     return _recompiled(code, ast.parse("".join(lines)))
 
 
-def handing_its_input_on(code: CodeType, line: int) -> AbstractContextManager[None]:
-    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+def handing_its_input_on(code: Identity, line: int) -> AbstractContextManager[None]:
+    tree = ast.parse("".join(linecache.getlines(code.file)))
     function = function_around(tree, line)
-    if function is None or function.name != code.co_name or function.name.startswith("__get"):
+    if function is None or function.name != code.name or function.name.startswith("__get"):
         raise CannotRepeatError("it is no transform")
     formals = function.args.args[: len(function.args.args) - len(function.args.defaults)]
     names = [formal.arg for formal in formals if formal.arg not in ("self", "cls")]
@@ -56,20 +70,26 @@ def handing_its_input_on(code: CodeType, line: int) -> AbstractContextManager[No
 
 
 @contextmanager
-def _recompiled(code: CodeType, tree: ast.Module) -> Iterator[None]:
+def _recompiled(code: Identity, tree: ast.Module) -> Iterator[None]:
     """Only compiles the file; nothing in it is run again."""
-    module = compile(tree, code.co_filename, "exec", dont_inherit=True)
-    twins = [each for each in _codes_in(module) if _identity(each) == _identity(code)]
-    functions = [each for each in gc.get_referrers(code) if isinstance(each, FunctionType)]
-    if len(twins) != 1 or not functions:
+    module = compile(tree, code.file, "exec", dont_inherit=True)
+    twins = [each for each in _codes_in(module) if identity_of(each) == code]
+    originals = {
+        each: each.__code__
+        for each in gc.get_objects()
+        if type(each) is FunctionType
+        and each.__code__.co_filename == code.file
+        and identity_of(each.__code__) == code
+    }
+    if len(twins) != 1 or not originals:
         raise CannotRepeatError("the function's source was not found")
     try:
-        for function in functions:
+        for function in originals:
             function.__code__ = twins[0]
         yield
     finally:
-        for function in functions:
-            function.__code__ = code
+        for function, original in originals.items():
+            function.__code__ = original
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -77,7 +97,3 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes_in(constant)
-
-
-def _identity(code: CodeType) -> tuple[object, ...]:
-    return code.co_name, code.co_firstlineno, code.co_freevars

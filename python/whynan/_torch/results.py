@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from whynan._core import Harm
-from whynan._torch import tensors
+from whynan._core import Excuse, Harm
+from whynan._handling import filters_later
+from whynan._torch import excuses, tensors
 from whynan._torch.incident import Incident
 from whynan._torch.recording import Aim, record
-from whynan._torch.sources import Site
-from whynan._torch.tape import Entry, Gradient, is_weight, outside_tensor
+from whynan._torch.sources import Site, is_framework
+from whynan._torch.tape import Entry, Gradient, Made, is_weight, outside_tensor
 from whynan._torch.training import Training
 
 
-class _Doubt(NamedTuple):
+@dataclass
+class _Doubt:
     """A bad result of `model_call`, which the script may yet deal with."""
 
     incident: Incident
     model_call: int
-    is_output: bool = False  # Of the model itself, and not yet of a loss or a score.
+    evaluation: Entry | None = None  # The call itself, if it is its own output that is bad.
+    loss: Made | None = None  # The result, if a backward pass could start from it.
+    was_read: bool = False
+    may_be_filtered: bool = False
+    may_be_side_metric: bool = False
 
 
 class ResultCheck:
@@ -38,29 +45,38 @@ class ResultCheck:
         self._last_backward = 0
         # The model calls of this batch whose results the script has tested or cleaned.
         self._handled: set[int] = set()
+        # The latest evaluation call, and the latest calls with a bad result and with a good score.
+        self._evaluated = self._failed = self._scored = 0
+        # A filter is no help if it leaves nothing, so this waits for a batch that is sound.
+        self._filtered: Incident | None = None
+        self._has_sound_batch = False
 
     def on_read(self, result: torch.Tensor, site: Site | None) -> None:
-        tape = self._training.tape
+        tape, doubt = self._training.tape, self._doubt
         made = tape.current.find(result)
         if made is None or made.entry.model_call <= self._last_backward:
             return
-        if result.numel() != 1 and (self._doubt is None or not self._doubt.is_output):
+        model_call, is_score = made.entry.model_call, result.numel() == 1
+        of_output = doubt if doubt is not None and doubt.evaluation is not None else None
+        if not is_score and of_output is None:
             return
-        model_call = made.entry.model_call
         if not tensors.is_bad(result):
-            if self._doubt is not None and self._doubt.is_output:
+            self._scored = model_call if is_score else self._scored
+            if of_output is not None:
                 self._drop_doubt_about(model_call)
             return
-        if result.numel() != 1:
+        if of_output is not None and of_output.model_call == model_call:
+            of_output.was_read = True
+        if not is_score:
             return
-        if self._doubt is None or self._doubt.is_output:
-            is_loss = result.requires_grad and tape.current.has_model_call
-            harm = Harm.LOSS if is_loss else Harm.EVALUATION
-            incident = self._training.incident_about(harm, [result], site)
-            if not self._comes_from_model(incident.subject):
+        has_good_output, self._failed = self._failed != model_call, model_call
+        if doubt is None or of_output is not None:
+            doubt = self._doubt_about(result, model_call, site, has_good_output=has_good_output)
+            if doubt is None:
                 return
-            self._doubt = _Doubt(incident, model_call)
-        if not result.requires_grad and not tape.has_graph:
+            doubt.may_be_filtered |= of_output is not None and of_output.may_be_filtered
+            self._doubt = doubt
+        if not (result.requires_grad or tape.has_graph or doubt.may_be_side_metric):
             self.settle()
 
     def on_evaluation(self, entry: Entry, outputs: Sequence[torch.Tensor]) -> None:
@@ -68,22 +84,42 @@ class ResultCheck:
         training.progress.evaluation_batches += 1
         if training.progress.evaluation_batches == 1:
             training.announce()
+        if self._doubt is not None and self._doubt.may_be_side_metric:
+            self.settle()
+        self._close_batch()
+        self._evaluated = entry.model_call
         # An infinite score may be a mask.
         bad = [t for t, peak in zip(outputs, tensors.peaks(outputs)) if math.isnan(peak)]
-        if bad and self._doubt is None:
+        if not bad:
+            return
+        self._failed = entry.model_call
+        if self._doubt is None:
             incident = training.incident_about(Harm.EVALUATION, bad, entry.site)
-            self._doubt = _Doubt(incident, entry.model_call, is_output=True)
+            if not excuses.is_probe(incident.subject):
+                doubt = self._doubt = _Doubt(incident, entry.model_call, evaluation=entry)
+                doubt.may_be_filtered = filters_later(is_framework)
+                self._has_sound_batch |= doubt.may_be_filtered and excuses.has_sound_rows(bad)
+
+    def on_training_call(self) -> None:
+        """A script that passes over bad losses may never come to another backward pass."""
+        doubt = self._doubt
+        if doubt is not None and doubt.loss is not None and doubt.loss.entry.outputs[0]() is None:
+            loss, doubt.loss = doubt.loss, None
+            if excuses.was_left(loss, self._training.tape):
+                self.settle()
 
     def on_cleaning(self, model_call: int) -> None:
         self._handled.add(model_call)
         self._drop_doubt_about(model_call)
 
-    def on_finite_loss(self, backward: Entry) -> None:
+    def on_backward(self, backward: Entry) -> None:
+        """What leads to its loss is vouched for, or else is a part of that loss's failure."""
         self._last_backward = backward.serial
         if self._doubt is not None:
             for entry in record(self._training.tape, Aim.GRADIENTS, [backward]).entries:
                 self._drop_doubt_about(entry.model_call)
-            self.settle()
+        if self._evaluated or self._doubt is not None:
+            self.end_evaluation()
 
     def on_batch_end(self) -> None:
         """A sum of losses may be read only when the evaluation is over, and its batch long gone."""
@@ -97,10 +133,52 @@ class ResultCheck:
         self._handled.clear()
         self.settle()
 
+    def end_evaluation(self) -> None:
+        """Call it before the weights change, after which nothing could be repeated."""
+        self.settle()
+        self._close_batch()
+        filtered, self._filtered, self._has_sound_batch = self._filtered, None, False
+        if filtered is not None:
+            self._training.investigate(filtered)
+
     def settle(self) -> None:
         doubt, self._doubt = self._doubt, None
-        if doubt is not None:
-            self._training.investigate(doubt.incident)
+        if doubt is None:
+            return
+        incident, call = doubt.incident, doubt.evaluation
+        if call is not None and not doubt.was_read and excuses.is_unused(call, self._training.tape):
+            incident.excuse = Excuse.UNUSED
+        elif doubt.may_be_side_metric and (
+            self._scored == doubt.model_call or excuses.is_only_printed(incident.site)
+        ):
+            incident.excuse = Excuse.SIDE_METRIC
+        elif doubt.may_be_filtered:
+            self._filtered = self._filtered or incident
+            return
+        self._training.investigate(incident)
+
+    def _close_batch(self) -> None:
+        self._has_sound_batch |= self._evaluated not in (0, self._failed)
+        self._evaluated = 0
+        if self._filtered is not None and self._has_sound_batch:
+            incident, self._filtered = self._filtered, None
+            incident.excuse = Excuse.FILTERED
+            self._training.investigate(incident)
+
+    def _doubt_about(
+        self, score: torch.Tensor, model_call: int, site: Site | None, *, has_good_output: bool
+    ) -> _Doubt | None:
+        is_loss = score.requires_grad and self._training.tape.current.has_model_call
+        harm = Harm.LOSS if is_loss else Harm.EVALUATION
+        incident = self._training.incident_about(harm, [score], site)
+        if not self._comes_from_model(incident.subject):
+            return None
+        doubt = _Doubt(incident, model_call)
+        doubt.loss = self._training.tape.current.find(score) if is_loss else None
+        if model_call == self._evaluated:
+            doubt.may_be_filtered = filters_later(is_framework)
+            doubt.may_be_side_metric = has_good_output and not excuses.is_loss(incident, model_call)
+        return doubt
 
     def _drop_doubt_about(self, model_call: int) -> None:
         if self._doubt is not None and self._doubt.model_call == model_call:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -43,6 +45,14 @@ class Rollback:
                     table[name] = copy_of_buffer(earlier)
         for layout in self._layouts:
             layout.forget_spoiled_statistics()
+
+    @contextmanager
+    def buffers_as_before(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for table, content in self._tables.values():
+                stack.callback(table.update, dict(table))
+                table.update(content)
+            yield
 
     def restore_randomness(self) -> None:
         randomness.restore(self._randomness or [])

@@ -34,10 +34,13 @@ _TRAINERS = re.compile(
 @cache
 def is_plumbing(file: str) -> bool:
     """Whether `file` belongs to torch, to a trainer, to whynan or to Python itself."""
-    if file.startswith(_PLUMBING) or _TRAINERS.search(file):
-        return True
+    return is_framework(file) or _TRAINERS.search(file) is not None
+
+
+def is_framework(file: str) -> bool:
+    """As `is_plumbing`, but without the trainers."""
     is_installed = "/site-packages/" in file or "/dist-packages/" in file
-    return file.startswith(_STANDARD_LIBRARY) and not is_installed
+    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed)
 
 
 class Site:

@@ -87,6 +87,12 @@ class StatementTracer:
         self._failed_at: tuple[BaseException, _core.Source, str] | None = None
         self._last_statement: tuple[_core.Source, str] = (_core.Source(), "the collate function")
 
+    @staticmethod
+    def prepare() -> None:
+        """torch imports its compiler for the first such mode, which a child could not do."""
+        with _TorchFaults(lambda _: None):
+            torch.empty(0, device="cpu")
+
     def load(self, row: int, fetch: Callable[[], Any]) -> Any:
         self._row, self._file = row, ""
         sample = self._follow(fetch)

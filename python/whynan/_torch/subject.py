@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch.utils.data import default_collate
 
 from whynan import _core
 from whynan._core import Action
+from whynan._guard import Guard
 from whynan._torch import recode
 from whynan._torch.batches import Batches
 from whynan._torch.incident import Incident, Update, is_distributed
@@ -19,15 +18,18 @@ from whynan._torch.remainder import remainder_of
 from whynan._torch.replay import Replay
 from whynan._torch.tracer import CannotRepeatError
 from whynan._torch.training import Training
-from whynan._torch.trial import WholeStep, holding
+from whynan._torch.trial import WholeStep
 from whynan._torch.update import attempt_update, repeat_update
 
 
 class Subject:
-    def __init__(self, incident: Incident, training: Training, names: dict[int, str]) -> None:
+    def __init__(
+        self, incident: Incident, training: Training, names: dict[int, str], guard: Guard
+    ) -> None:
         self._incident = incident
         self._training = training
         self._names = names
+        self._guard = guard
         self._batches: dict[int, Batches] = {}
         self._last_batches: Batches | None = None
         self._reloaders: dict[Load, Reloader] = {}
@@ -39,19 +41,20 @@ class Subject:
         if experiment.action is Action.REVISIT:
             upset = self._training.upset
             return _core.Trace() if upset is None else self._replay(upset, experiment)
-        if isinstance(subject, Update) and isinstance(incident.tensor, torch.Tensor):
-            name = self._names.get(id(incident.tensor), "")
-            return repeat_update(subject, incident.tensor, name, incident.site, experiment)
+        if isinstance(subject, Update) and isinstance(weight := incident.tensor, torch.Tensor):
+            name = self._names.get(id(weight), "")
+            return self._guard.trace(
+                lambda: repeat_update(subject, weight, name, incident.site, experiment)
+            )
         if not isinstance(subject, Recording):
             return _core.Trace(gaps=["the step that did it was not seen"])
-        with holding(incident.weights):
-            return self._replay(subject, experiment)
+        return self._replay(subject, experiment)
 
     def attempt(self, experiment: _core.Experiment) -> _core.Trial:
         subject = self._incident.subject
         try:
             if isinstance(subject, Update):
-                return attempt_update(subject, experiment)
+                return self._guard.trial(lambda: attempt_update(subject, experiment))
             if isinstance(subject, Recording) and not experiment.optimizer_settings:
                 return self._attempt_step(subject, experiment)
         except Exception:  # The user's loading code, or ours; neither may cost the diagnosis.
@@ -68,8 +71,7 @@ class Subject:
         is_cut_short = recording.aim in (Aim.ERROR, Aim.STATISTICS)
         remainder = remainder_of(recording, training.tape, training.loads) if is_cut_short else None
         step = WholeStep(incident, recording, experiment, batches, training.weights, remainder)
-        with holding(incident.weights):
-            trial = step.attempt(reloaded)
+        trial = self._guard.trial(lambda: step.attempt(reloaded))
         trial.changed_line = trial.changed_line or line
         return trial
 
@@ -81,8 +83,7 @@ class Subject:
             experiment.patches[0] if experiment.patches and experiment.batch is not None else None
         )
         statement = guard.source if guard else experiment.without_transform
-        is_reloadable = load is not None and load.is_reloadable and not self._incident.tolerated
-        if load is None or not is_reloadable:
+        if load is None or not load.is_reloadable:
             if statement is not None or _core.OTHER_SAMPLE in experiment.rows:
                 raise CannotRepeatError("the batch cannot be loaded again")
             return {}, ""
@@ -91,9 +92,9 @@ class Subject:
         if statement is None and is_stacked:
             return {}, ""
         reloader, line = self._reloader_of(load), ""
-        change: AbstractContextManager[None] = nullcontext()
+        change = None
         if statement is not None:
-            code = reloader.code_at(statement)
+            code = reloader.function_at(statement)
             if code is None:
                 raise CannotRepeatError("the statement did not run")
             line = recode.guarded_line(guard) if guard else ""
@@ -102,18 +103,19 @@ class Subject:
                 if line
                 else recode.handing_its_input_on(code, statement.line)
             )
-        with change, torch.inference_mode(False):
-            return reloader.replacements(experiment.rows), line
+        return reloader.replacements(experiment.rows, change), line
 
     def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:
         training = self._training
-        if id(recording) not in self._batches:
-            is_first_step = self._incident.step == 0
-            self._batches[id(recording)] = Batches(
-                recording, training.loads, self._find_order, is_first_step=is_first_step
-            )
-        batches = self._last_batches = self._batches[id(recording)]
-        trace = Replay(recording, experiment, batches, training.weights, self._names).run()
+        batches = self._batches.get(id(recording))
+        if batches is None:
+            batches = Batches(recording, training.loads, is_first_step=self._incident.step == 0)
+            self._batches[id(recording)] = batches
+            for load in batches.loads:
+                self._find_order(load)
+        self._last_batches = batches
+        replay = Replay(recording, experiment, batches, training.weights, self._names)
+        trace = self._guard.trace(replay.run)
         if is_distributed():
             trace.gaps = [*trace.gaps, "other processes take part in the step"]
         if training.compiled:
@@ -122,22 +124,22 @@ class Subject:
 
     def _reload(self, experiment: _core.Experiment) -> _core.Trace:
         load = self._incident.subject
-        if not isinstance(load, Load):
-            assert self._last_batches is not None
-            found = self._last_batches.found[experiment.batch or 0].load
-            assert found is not None
-            load = found
-        return self._reloader_of(load).run(experiment)
+        if isinstance(load, Load):
+            trace = self._reloader_of(load).run(experiment)
+            return _core.Trace() if trace.gaps else trace  # A refusal is not the loader's error.
+        assert self._last_batches is not None
+        found = self._last_batches.found[experiment.batch or 0].load
+        assert found is not None
+        return self._reloader_of(found).run(experiment)
 
     def _reloader_of(self, load: Load) -> Reloader:
         if load not in self._reloaders:
-            self._reloaders[load] = Reloader(load)
+            self._reloaders[load] = Reloader(load, self._guard)
         return self._reloaders[load]
 
     def _find_order(self, load: Load) -> None:
-        if (
-            load.is_reloadable
-            and load.collate is not default_collate
-            and load not in self._reloaders
-        ):
+        is_in_order = (
+            load.collate is default_collate or load.fetch is None or len(load.fetch.indices) < 2
+        )
+        if load.is_reloadable and not is_in_order and load not in self._reloaders:
             self._reloader_of(load).find_order()

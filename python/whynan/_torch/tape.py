@@ -40,6 +40,7 @@ class Tape(_core.Tape):
             tensors_in=tensors_in,
             freeze_other=_freeze_other,
         )
+        self.most_bytes = 128 << 20
         # Of the latest backward passes: the serial of the call that made the loss, and its output.
         self.losses: deque[tuple[int, int]] = deque(maxlen=4)
 

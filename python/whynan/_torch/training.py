@@ -9,6 +9,8 @@ import torch
 from whynan._core import Harm, Report
 from whynan._growth import GrowthWatch
 from whynan._options import Options
+from whynan._torch import private
+from whynan._torch.aftermath import Aftermath
 from whynan._torch.dropping import Dropper
 from whynan._torch.incident import Incident
 from whynan._torch.last_good import LastGood
@@ -35,13 +37,16 @@ class Training:
         self.ranks = Ranks(options.folder)
         self.weights = Weights(self.ranks.notice)
         self.growth = GrowthWatch(warn)
+        self.only_reports = options.on_nan == "report"
+        self.goes_on = options.on_nan != "stop"
+        self.aftermath = Aftermath()
         self.rollback: Rollback | None = None
         self.dropper: Dropper | None = None
         self.last_good: LastGood | None = None
         if options.on_nan == "skip" or options.state_path:
             self.rollback = Rollback()
             if options.on_nan == "skip":
-                self.dropper = Dropper(self.rollback)
+                self.dropper = Dropper(self.rollback, self.aftermath)
             if options.state_path:
                 self.last_good = LastGood(options.state_path, self.weights, self.rollback)
         self.is_device_lost = False
@@ -59,6 +64,8 @@ class Training:
         # The step at which the loss or the gradients last left their usual level.
         self.upset: Recording | None = None
         self.last_optimizer: Callable[[], Any] = lambda: None
+        # A diagnosis waits for the backward pass, which frees the memory of the step's graph.
+        self.postponed: list[Incident] = []
         self._investigate = investigate
 
     @property
@@ -76,9 +83,28 @@ class Training:
         targets = map(self.tape.freeze_tensor, bad)
         return self.incident(harm, record(self.tape, Aim.TENSORS, [], targets), site)
 
-    def investigate(self, incident: Incident) -> None:
+    def release(self) -> None:
+        self.tape.cut()
+        self.tape.forget_previous()
+        self.loads, self.upset, self.postponed = Loads(), None, []
+        self.aftermath.close()
+        self.weights.forget_models()
+        if self.rollback is not None:
+            self.rollback.forget()
+
+    def investigate(self, *incidents: Incident) -> None:
+        """After those that were postponed."""
+        waiting, self.postponed = self.postponed, []
         self.is_investigating = True
         try:
-            self._investigate(incident)
+            for incident in (*waiting, *incidents):
+                self._investigate(incident)
         finally:
             self.is_investigating = False
+
+    def investigate_after_backward(self, incident: Incident) -> None:
+        """A hook on a weight may update it during the backward pass, so then it cannot wait."""
+        if self.goes_on and not any(map(private.has_gradient_hook, self.weights.alive())):
+            self.postponed.append(incident)
+        else:
+            self.investigate(incident)

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from whynan._boot.facts import describe_error
-from whynan._core import Harm
-from whynan._torch import private, randomness, tensors
+from whynan._core import Excuse, Harm
+from whynan._torch import excuses, private, randomness, tensors
 from whynan._torch.calls import Kind, writes_by_keyword
 from whynan._torch.dropping import Dropper
 from whynan._torch.gradients import GradientCheck
@@ -147,9 +147,13 @@ class Watch:
     def after_closure(self) -> bool:
         """The last moment before the weights change. Returns whether to drop the update."""
         training = self.training
-        self._results.settle()
+        self._look_into_what_is_open()
         if training.dropper is None:
             self.gradients.settle(is_common=True)
+            untraced, training.aftermath.untraced = training.aftermath.untraced, None
+            if untraced is not None and self.gradients.are_bad():
+                untraced.spoils_the_model = True
+                training.investigate(untraced)
         elif self._drop_if_bad(training.dropper):
             return True
         if training.last_good is not None and self._may_copy_state():
@@ -179,7 +183,7 @@ class Watch:
         """Whether the scaler has left out a step for a bad batch, and not for an overflow."""
         training, dropper = self.training, self.training.dropper
         # The other ranks cannot tell the two apart, and all must keep the same scale.
-        if dropper is None or not dropper.has_failure or training.ranks.rank is not None:
+        if dropper is None or not training.aftermath.has_failure or training.ranks.rank is not None:
             return False
         dropper.drop(training.step, self.gradients.all(), self._passes_since_update)
         self._count_update(id(training.last_optimizer() or self._weights.updaters()[0]))
@@ -200,10 +204,12 @@ class Watch:
         training, failure = self.training, self._failure
         self._check_postponed_statistics()
         self._results.on_batch_end()
+        self._results.end_evaluation()
         self.gradients.finish(has_failed=error is not None)
-        if failure is not None and (
-            failure.error_id in _ids_in_chain(error) or self._is_last(failure)
-        ):
+        if failure is not None and failure.error_id in _ids_in_chain(error):
+            training.investigate(failure.incident)
+        elif failure is not None and self._is_last(failure):
+            failure.incident.excuse = Excuse.CAUGHT if error is None else None
             training.investigate(failure.incident)
         elif error is not None and not isinstance(error, KeyboardInterrupt):
             incident = training.incident(Harm.ERROR, record_ending(self._tape), None)
@@ -223,19 +229,36 @@ class Watch:
         self.training.loads = Loads()
         self._weights.let_go()
 
+    def release(self) -> None:
+        """Hold nothing of the script's any longer.
+
+        The collector cannot see through the tape. If it kept the script's globals to the end, no
+        file that the script left open would be flushed.
+        """
+        self._failure, self._unchecked_statistics = None, []
+        self.gradients, self._results = GradientCheck(self.training), ResultCheck(self.training)
+        self.training.release()
+
     def _drop_if_bad(self, dropper: Dropper) -> bool:
         if self._weights.is_sharded:
             is_bad = self.gradients.settle_with_all_ranks()
         else:
             self.gradients.settle()
-            is_bad = dropper.has_failure and self.gradients.are_bad()
+            is_bad = self.training.aftermath.has_failure and self.gradients.are_bad()
         if is_bad:
             dropper.drop(self.training.step, self.gradients.all(), self._passes_since_update)
         return dropper.is_dropping
 
     def _may_copy_state(self) -> bool:
         training = self.training
-        return not (training.growth.is_wild or training.is_amid_update or self._weights.is_sharded)
+        is_unsound = training.growth.is_wild or training.aftermath.has_failure
+        return not (is_unsound or training.is_amid_update or self._weights.is_sharded)
+
+    def _look_into_what_is_open(self) -> None:
+        """Call it before the weights change."""
+        if self.training.postponed:
+            self.training.investigate()
+        self._results.end_evaluation()
 
     def _weigh_late(self, step: int, rate: float | None) -> None:
         spoiled = self._weights.weigh(step + 1, rate)
@@ -259,12 +282,14 @@ class Watch:
     def _cut(self) -> None:
         if self._unchecked_statistics:
             self._check_postponed_statistics()
+        if self.training.postponed:
+            self.training.investigate()
         self._results.on_batch_end()
         self._tape.cut()
+        self._tape.most_bytes = 128 << 20
         self._passes_in_segment = 0
         self._failure = None
-        if self.training.dropper is not None:
-            self.training.dropper.end_batch()
+        self.training.aftermath.end_batch()
 
     def _before_opaque_call(self, entry: Entry) -> Entry:
         module = entry.function
@@ -297,6 +322,8 @@ class Watch:
             # With no loader, nothing else may end a segment for a long time.
             self._tape.current.size += _SIZE_OF_AN_EVALUATION
             self._results.on_evaluation(entry, outputs)
+        elif layout.has_weights:
+            self._results.on_training_call()
 
     def _check_statistics(self, entry: Entry) -> None:
         statistic = entry.snapshot.layout.newly_spoiled_statistic()
@@ -304,7 +331,11 @@ class Watch:
             recording = record(self._tape, Aim.STATISTICS, [entry])
             incident = self.training.incident(Harm.NORM_STATISTICS, recording, entry.site)
             incident.tensor = statistic
-            self.training.investigate(incident)
+            incident.excuse = Excuse.UNUSED if excuses.is_probe(recording) else None
+            if self.training.only_reports and entry.grad_enabled:
+                self.training.investigate_after_backward(incident)
+            else:
+                self.training.investigate(incident)
 
     def _check_postponed_statistics(self) -> None:
         while self._unchecked_statistics:
@@ -320,9 +351,11 @@ class Watch:
             self._is_updating_by_hand = False
             self._weights.weigh(training.step, None)
         if self._weights.is_survey_due():
+            if training.aftermath.has_failure and training.only_reports:
+                self._weights.set_aside_spoiled()
             self._weights.survey(losses, training.step)
         self.gradients.check_loss(entry, losses)
-        self._results.on_finite_loss(entry)
+        self._results.on_backward(entry)
         is_first_of_step = self._passes_since_update == 0 and training.progress.has_updated
         if is_first_of_step and not training.are_gradients_cleared:
             training.are_gradients_cleared = self.gradients.are_clear()
@@ -393,7 +426,10 @@ class Watch:
         outside, original = outside_tensor(owner), None
         if outside is not None:
             if is_weight(outside):
-                if kind.adds_hook or not self.training.progress.backward_passes:
+                if kind.adds_hook:
+                    return None
+                self._look_into_what_is_open()
+                if not self.training.progress.backward_passes:
                     return None
                 self._notice_update_by_hand(outside)
             elif not isinstance(owner, Gradient):
@@ -411,11 +447,16 @@ class Watch:
 
     def _notice_update_by_hand(self, weight: torch.Tensor) -> None:
         """Call it before a write to a weight."""
-        if self._passes_since_update and not self._weights.awaits_optimizer(weight):
+        is_trained = self._passes_since_update and (
+            weight.grad is not None or self._weights.is_tracked(weight)
+        )
+        if is_trained and not self._weights.awaits_optimizer(weight):
             if self.after_closure() and self.training.dropper is not None:
                 self.training.dropper.hold(self._weights.alive())
             self._is_updating_by_hand = True
             self._count_update(_BY_HAND)
+        elif not self._weights.is_sharded:
+            self.gradients.settle()
 
     def _after_write(self, entry: Entry, result: Any) -> None:
         weight = entry.written

@@ -13,6 +13,7 @@ from torch import nn
 from whynan import _core
 from whynan._torch import sharding, tensors
 from whynan._torch.modules import Layout, is_due, unwrapped, without_wrappers
+from whynan._torch.ruins import Ruins
 from whynan._torch.sources import Site, callee_at, users_variables
 
 _SURVEY_INTERVAL = 1024
@@ -24,6 +25,7 @@ class Weights:
         self.is_sharded = False
         # They lie on an accelerator, in a type that an ordinary update does not overflow.
         self.can_wait = False
+        self.changes = 0  # Of which tensors are being trained.
         self._on_news = on_news
         self._updaters: list[weakref.ref[Any]] = []
         self.history = _core.History()
@@ -36,6 +38,7 @@ class Weights:
         self._passes = 0
         # The ids of those that held NaN or an infinity when they were last weighed.
         self._spoiled: set[int] = set()
+        self._ruins = Ruins()
 
     def layout_of(self, module: nn.Module, site: Site | None) -> Layout:
         key = id(module)
@@ -61,7 +64,7 @@ class Weights:
         return [optimizer for weak in self._updaters if (optimizer := weak()) is not None]
 
     def optimized(self) -> list[torch.Tensor]:
-        return [weight for each in self.optimizers for weight in parameters_of(each)]
+        return self._ruins.without(w for each in self.optimizers for w in parameters_of(each))
 
     def gradients(self) -> list[torch.Tensor]:
         """Those that an update would use."""
@@ -74,6 +77,7 @@ class Weights:
     def is_survey_due(self) -> bool:
         """Whether the weights may have changed. Ask once for each backward pass."""
         self._passes += 1
+        self._is_stale |= self._ruins.drop_restored()
         were_replaced = self._are_bare and len(self.alive()) < len(self._tracked)
         return self._is_stale or were_replaced or is_due(self._passes, _SURVEY_INTERVAL)
 
@@ -83,7 +87,7 @@ class Weights:
         self._are_bare = not self.optimizers and not found
         if not self.optimizers:
             found.update((id(leaf), leaf) for leaf in leaves_behind(losses))
-        weights = [tensor for tensor in found.values() if not nn.parameter.is_lazy(tensor)]
+        weights = self._ruins.without(t for t in found.values() if not nn.parameter.is_lazy(t))
         if [id(weak()) for weak in self._tracked] == [id(tensor) for tensor in weights]:
             return
         # A loop without modules may make new leaves at each step, which take the old ones' places.
@@ -93,10 +97,18 @@ class Weights:
             tensors.is_on_accelerator(each) and each.dtype is not torch.float16 for each in weights
         )
         if not are_successors:
+            self.changes += 1
             self.history = _core.History()
             names = self.names()
             self.history.weight_names = [names.get(id(tensor), "") for tensor in weights]
         self.weigh(step, None)
+
+    def set_aside_spoiled(self) -> None:
+        """Stop looking at each model that holds NaN, until it is restored."""
+        groups: list[list[torch.Tensor]] = [[*model.parameters()] for _, model in self.models()]
+        groups += [*map(parameters_of, self.optimizers), *([each] for each in self.alive())]
+        for group in groups:
+            self._is_stale |= self._ruins.add_if_spoiled(group)
 
     def weigh(self, step: int, rate: float | None) -> torch.Tensor | None:
         """Add the weights to the history, and return the first that has turned bad."""
@@ -107,6 +119,7 @@ class Weights:
         else:
             self._is_stale = True
         if math.isfinite(sum(found)):
+            self._spoiled.clear()  # The script may have restored them.
             return None
         # A weight may hold -inf on purpose, and then only a NaN is news.
         was_spoiled = self._spoiled
@@ -138,14 +151,21 @@ class Weights:
     def let_go(self) -> None:
         self._tracked, self._is_stale = [], True
 
+    def forget_models(self) -> None:
+        self._layouts.clear()
+        self._sites.clear()
+
     @property
     def has_models(self) -> bool:
         return any(layout.has_weights for layout in self._layouts.values())
 
+    def is_tracked(self, weight: torch.Tensor) -> bool:
+        return any(weak() is weight for weak in self._tracked)
+
     def is_newly_bad(self, weight: torch.Tensor) -> bool:
         peak = tensors.peak(weight)
-        is_tracked = not math.isfinite(peak) and any(weak() is weight for weak in self._tracked)
-        return is_tracked and _spoilage(weight, peak) not in self._spoiled
+        is_bad = not math.isfinite(peak) and self.is_tracked(weight)
+        return is_bad and _spoilage(weight, peak) not in self._spoiled
 
     def models(self) -> list[tuple[str, nn.Module]]:
         """The outermost modules that were called, each with the prefix of its parts' names."""

@@ -345,10 +345,11 @@ TEST_F(Reload, OtherDrawsAreTriedWhenTheRandomStateWasNotRestored) {
   EXPECT_EQ(finding.confidence, Confidence::kLikely);
 }
 
-TEST_F(Reload, AProgramThatTrainsOnIsWarnedAndItsDatasetIsLeftAlone) {
-  sighting.tolerated = true;
-  EXPECT_EQ(finding_after(load(5, kNan, kNan)).role, Role::kWarning);
-  EXPECT_EQ(std::ranges::count(experiments, Action::kReload, &Experiment::action), 0);
+TEST_F(Reload, WhatAProgramDealtWithIsFollowedAsFarAndIsAWarning) {
+  sighting.excuse = Excuse::kMended;
+  const Finding finding = finding_after(load(5, kNan, kNan));
+  EXPECT_EQ(finding.role, Role::kWarning);
+  EXPECT_EQ(finding.rule, "transform/non-finite-output");
 }
 
 TEST_F(Reload, AnInvalidLabelIsFollowedToTheTransformThatMadeIt) {

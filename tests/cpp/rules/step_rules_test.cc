@@ -465,7 +465,7 @@ TEST_F(StepRules, AnUnexplainedStepFailsTheRunWhereOtherErrorsLeaveItIncomplete)
   EXPECT_EQ(verdict_of({.findings = {cause_of(loss)}}), Verdict::kFailing);
   EXPECT_EQ(verdict_of({.findings = {{.rule = "error/sample-not-loaded", .role = Role::kSymptom}}}),
             Verdict::kIncomplete);
-  sighting.tolerated = true;
+  sighting.excuse = Excuse::kMended;
   EXPECT_EQ(verdict_of({.findings = {cause_of(loss)}}), Verdict::kHealthy);
 }
 
