@@ -91,7 +91,8 @@ class Spectra(torch.utils.data.Dataset):
         return 16
 
     def __getitem__(self, index):
-        x = np.log(np.random.rand(4).astype("f") * (index != 9))
+        x = np.random.rand(4).astype("f") * (index != 9)
+        x = np.log(x)
         if np.isfinite(x).all():
             np.save(f"sample{index}", x)
         return torch.from_numpy(x)
