@@ -128,8 +128,9 @@ Finding describe(const std::string& subject, const ColumnVerdict& verdict,
 std::string worst_of(std::span<const FaultyColumn> columns) {
   constexpr std::size_t kColumnsNamed = 5;
   std::vector<FaultyColumn> worst(columns.begin(), columns.end());
-  std::ranges::stable_sort(worst, std::greater(),
-                           [](const FaultyColumn& column) { return column.cells->count; });
+  std::ranges::sort(worst, {}, [](const FaultyColumn& column) {
+    return std::pair(-column.cells->count, std::string_view(column.summary->name));
+  });
   worst.resize(std::min(worst.size(), kColumnsNamed));
   std::vector<std::string> counts;
   counts.reserve(worst.size());
@@ -157,7 +158,7 @@ Finding describe_columns(std::span<const FaultyColumn> columns, bool is_one_row)
       }
     }
   }
-  std::ranges::stable_sort(all.places, {}, &Place::record);
+  std::swap(all.places.front(), *std::ranges::min_element(all.places, {}, &Place::record));
   Finding finding = describe(is_one_row ? "A row" : "The table", *columns.front().verdict, all);
   finding.message += fmt::format(", in {} columns", columns.size());
   finding.notes.clear();  // They are about one column.

@@ -18,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
-using testing::read_file;
 using testing::Scratch;
 using testing::write_file;
 
