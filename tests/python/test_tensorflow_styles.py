@@ -87,7 +87,7 @@ def test_a_skipped_step_does_not_reach_the_callbacks(with_options):
     assert np.isfinite(history.history["loss"]).tolist() == [True, True]
 
 
-@pytest.mark.parametrize("name", ["good.weights.h5", "good.npz"])
+@pytest.mark.parametrize("name", ["good.weights.h5", "good.keras", "good.npz"])
 def test_the_state_from_before_the_bad_step_is_saved(name, with_options, tmp_path):
     expected = STYLES["fit"](*(each[: BAD_STEP * BATCH] for each in table()))
     with_options(state_path=str(tmp_path / name))
