@@ -26,7 +26,7 @@ MB = 1 << 20
 # maps each tensor by itself, so the peak is that of the tensors alive, and the same in every run.
 PEAKS = """
 import json, os, sys, torch, whynan
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +41,7 @@ def job_of(shape, size):
     if shape == "weights":
         return nn.Sequential(*layers(16 * size, 8)), torch.randn(2, 16 * size)
     if shape == "update":
-        return nn.Linear(64 * size, 64 * size), torch.eye(2, 64 * size)
+        return nn.Linear(32 * size, 32 * size), torch.eye(2, 32 * size)
     blocks = [Checkpointed(*layers(16, 3)) for _ in range(6)]
     model = nn.Sequential(*(blocks if shape == "checkpointed" else layers(16, 12)))
     return model, torch.randn(2, 512 * size, 16)
@@ -67,7 +67,7 @@ def resident(figure):
     return next(int(line.split()[1]) for line in lines if line.startswith(figure))
 
 def run(job, size, is_watched):
-    with suppress(whynan.NumericError), whynan.watch() if is_watched else nullcontext() as watched:
+    with whynan.watch("report") if is_watched else nullcontext() as watched:
         train(*job, size)
     return watched and watched.report.findings[0]["rule"]
 
@@ -87,7 +87,6 @@ JOBS = {
         (shape, fault): rule
         for shape in ("activations", "weights", "checkpointed")
         for fault, rule in (("loss", "domain/log-of-zero"), ("gradient", "gradient/singular"))
-        if fault == "gradient" or shape == "weights"
     },
     ("activations", "evaluation"): "domain/log-of-zero",
     ("update", ""): "config/invalid-setting",
@@ -102,7 +101,7 @@ def test_the_peak_is_that_of_the_step(monkeypatch):
     runs = list(map(json.loads, done.stdout.splitlines()))
     assert [rule for rule, _ in runs[1::2]] == list(JOBS.values()), done.stderr
     ratios = {job: two[1] / one[1] for job, one, two in zip(JOBS, runs[::2], runs[1::2])}
-    assert max(ratios.values()) <= 1.2, ratios
+    assert {job: ratio for job, ratio in ratios.items() if ratio > 1.2} == {}
 
 
 @pytest.fixture

@@ -269,7 +269,7 @@ def test_a_warning_that_was_shown_is_not_shown_again():
 
 @pytest.mark.filterwarnings("ignore:.*no-step-seen")
 @pytest.mark.parametrize("call", [2, 4])  # In the first repeat, and in a later one.
-@pytest.mark.parametrize("number", [signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_in_a_repeat_reaches_the_script(number, call):
     model, calls = network(3), iter(range(1, 100))
     model.register_forward_hook(

@@ -60,6 +60,11 @@ class Patcher(TorchFunctionMode):
         is_switched = self._has_switched_a_norm or not self._switches_norms
         return is_switched and all(use.calls for use in self.uses)
 
+    def end_forward_pass(self) -> None:
+        for use in self.uses:
+            if use.formula is not None:
+                use.formula.forget()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(func is each for each in _STARTS_BACKWARD):

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._core import Phase, Provenance
+from whynan._guard.signals import is_from_signal_handler
 from whynan._torch import private, randomness, tensors
 from whynan._torch.backward import Graph, GraphBudget, cut_from_its_graph, gradients_shown
 from whynan._torch.batches import Batches, Membership
@@ -117,8 +118,11 @@ class Replay:
         roots = [each for entry in entries for each in _objects_of(entry)]
         roots += self._weights.alive()
         modes = neutral_modes(self._experiment, generators)
-        with modes, objects_kept(roots), self._tracer.undoing_writes():
-            yield
+        try:
+            with modes, objects_kept(roots), self._tracer.undoing_writes():
+                yield
+        finally:  # A cycle of frames may keep this object alive until the next collection.
+            self._results, self._stand_ins, self._lookalikes = {}, {}, {}
 
     def _will_read(self, inputs: Iterable[Frozen]) -> None:
         self._readers.update(_serials_behind(inputs))
@@ -358,7 +362,7 @@ class Replay:
 
 def is_the_steps(error: BaseException) -> bool:
     """Whether it is a result of the repeat, as when the step's own check calls `sys.exit`."""
-    return not tensors.is_out_of_memory(error)
+    return not (tensors.is_out_of_memory(error) or is_from_signal_handler(error))
 
 
 def _differentiates(entry: Entry) -> bool:

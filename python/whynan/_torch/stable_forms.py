@@ -79,6 +79,10 @@ class Formula:
             if call.name == "sum" or _is_with_one(call):
                 self._beside[id(result)] = (result, x, replace(known[2], middle=call.outline()))
 
+    def forget(self) -> None:
+        """Call it when the forward pass is over, to free what was kept beside it."""
+        self._beside.clear()
+
     def origin_of(self, call: Call) -> Unwritten | None:
         """None when this call's operand did not come by way of the formula."""
         known = self._beside.get(id(self._operand_of(call)))

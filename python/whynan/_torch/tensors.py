@@ -17,7 +17,7 @@ Positions = list[list[int]]
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_POSITIONS = 4096
-_LARGEST_PIECE = 1 << 19
+_LARGEST_PIECE = 1 << 18
 # What allocators and libraries say, on the host and on devices.
 _OUT_OF_MEMORY = re.compile(
     "can't allocate memory|out of memory|bad_alloc|_ALLOC_FAILED|can't start new thread"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -130,6 +129,7 @@ class WholeStep(Replay):
 
     def _gradients_of(self, loss: torch.Tensor) -> list[_core.Stats]:
         """Unlike `backward`, `grad` wakes no hook that would call other processes."""
+        self._patcher.end_forward_pass()
         with torch.enable_grad():
             loss = loss * self._experiment.gradient_scale
         graph = Graph([loss], self._first_node)
@@ -191,7 +191,8 @@ class WholeStep(Replay):
             fresh = torch.full_like(tensor, name == "running_var")
         else:
             return  # A mask.
-        self._initialised.enter_context(holding([(tensor, fresh)]))
+        self._initialised.callback(setattr, tensor, "data", tensor.data)
+        tensor.data = fresh
 
     def _fresh_weight(self, weight: torch.Tensor) -> torch.Tensor:
         """All share one run of random numbers, so that the model is not in memory twice."""
@@ -200,16 +201,3 @@ class WholeStep(Replay):
             drawn = torch.randn(count, generator=torch.Generator().manual_seed(0), device="cpu")
             self._fresh[key] = drawn.mul_(_FRESH_DEVIATION).to(weight)
         return self._fresh[key][:count].view(weight.shape)
-
-
-@contextmanager
-def holding(contents: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
-    """For pairs of a tensor and what it is to hold in this block."""
-    present = [tensor.data for tensor, _ in contents]
-    try:
-        for tensor, content in contents:
-            tensor.data = content
-        yield
-    finally:
-        for (tensor, _), data in zip(contents, present):
-            tensor.data = data
