@@ -30,6 +30,17 @@ def announce_fault(fault: Exception) -> str:
     return f"whynan had a fault of its own: {described}"
 
 
+def announce_crash(fault: Exception) -> str:
+    """For a fault of whynan's own that has reached the script. Returns the report's reason."""
+    described = describe_fault(fault)
+    _say(f"this error is whynan's own, and not your script's: {described}")
+    return f"whynan ended the script with a fault of its own: {described}"
+
+
+def announce_missing_hook(name: str, flaw: str) -> None:
+    _say(f"took out its hook on {name}, as {flaw}. The job runs on without it.")
+
+
 def _say(text: str) -> None:
     with suppress(Exception):  # The script may have closed or replaced the stream.
         print(f"whynan: {text}", file=sys.stderr, flush=True)

@@ -7,7 +7,12 @@ from contextlib import nullcontext, suppress
 
 from whynan import _bad_batch, _core
 from whynan._adapter import Host
-from whynan._announcements import announce_fault, announce_warning
+from whynan._announcements import (
+    announce_crash,
+    announce_fault,
+    announce_missing_hook,
+    announce_warning,
+)
 from whynan._boot.facts import describe_error, encodable
 from whynan._core import Damage, Excuse, Harm
 from whynan._failures import Causes
@@ -16,20 +21,20 @@ from whynan._guard.signals import is_from_signal_handler
 from whynan._torch.calls import ROUTES
 from whynan._torch.diagnosis import Diagnosis
 from whynan._torch.failing_batch import batch_of
+from whynan._torch.hooks import install_hooks
 from whynan._torch.incident import Incident
 from whynan._torch.intercept import Interceptor
-from whynan._torch.intercept_loaders import LoaderInterceptor
-from whynan._torch.intercept_updates import UpdateInterceptor
 from whynan._torch.lost_device import has_lost_device, is_device_assert
 from whynan._torch.ranks import any_rank
 from whynan._torch.sharding import device_of
 from whynan._torch.sources import forget_sites
-from whynan._torch.tracebacks import stop_hiding
+from whynan._torch.tracebacks import is_raised_by_a_hook, stop_hiding
 from whynan._torch.training import Training
 from whynan._torch.watch import Watch
 
 _SECONDS_FOR_A_PEER_TO_FAIL = 1.0
 _MOST_WARNINGS = 4
+_MOST_LISTED = 4
 
 
 class _Concluded(BaseException):
@@ -51,22 +56,24 @@ class TorchAdapter:
         self._watch = Watch(self._training)
         self._interceptor = Interceptor(self._watch, self._on_fault)
         try:
-            self._interceptor.install()
-            UpdateInterceptor(self._interceptor).install()
-            LoaderInterceptor(self._interceptor).install()
+            self._flawed_hooks = install_hooks(self._interceptor)
         except Exception:
             self._interceptor.remove()
             raise
+        for hook, flaw in self._flawed_hooks.items():
+            announce_missing_hook(hook.name, flaw)
 
     def finish(self, error: BaseException | None) -> _core.Report:
         training = self._training
         self._interceptor.remove()
         self._has_ended = True
+        if isinstance(error, Exception) and not self._has_stopped and is_raised_by_a_hook(error):
+            self._fault = announce_crash(error)
         if not self._has_stopped and not self._fault:
             try:
                 training.is_device_lost = training.is_device_lost or has_lost_device(error)
                 if training.is_device_lost:
-                    self._watch.finish_without_device(error)
+                    self._watch.endings.finish_without_device(error)
                 else:
                     self._watch.finish(error)
             except _Concluded:
@@ -107,6 +114,8 @@ class TorchAdapter:
             if goes_on:
                 self._go_on_after(incident)
                 return
+            if not self._has_ended and incident.harm is not Harm.EVALUATION:
+                training.put_back(incident)
         training.ranks.stop(expects_a_cause=diagnosis.was_received)
         _bad_batch.keep(batch_of(incident.subject, training.loads))
         if self._has_ended:
@@ -122,7 +131,11 @@ class TorchAdapter:
             return is_new and not aftermath.explains(incident)
         if causes is None:
             is_step = self._damage_of(incident) in (Damage.STEP, Damage.EVALUATION)
-            return not is_step or incident.is_common or not aftermath.knows(incident.subject)
+            is_dropped = training.dropper is not None and training.dropper.is_dropping
+            is_known = aftermath.knows(incident.subject) or (
+                is_dropped and training.progress.is_amid_round
+            )
+            return not is_step or incident.is_common or not is_known
         if incident.spoils_the_model:
             return causes.is_worth_tracing(spoils_the_model=True)
         if aftermath.explains(incident):
@@ -169,7 +182,8 @@ class TorchAdapter:
         if training.only_reports and incident.harm is Harm.WEIGHTS:
             training.weights.set_aside_spoiled()
         if training.dropper is not None and incident.harm is Harm.NORM_STATISTICS:
-            training.dropper.undo_forward()
+            assert training.rollback is not None
+            training.rollback.restore()  # The script may go on to its next batch at once.
 
     def _damage_of(self, incident: Incident) -> Damage | None:
         """None for what is no step to skip: an exception has ended the script already."""
@@ -238,6 +252,10 @@ class TorchAdapter:
         if training.dropper is not None:
             parts.append(training.dropper.log.report(has_ended=self._has_ended))
         report = _core.merge_parts(parts)
+        if training.rollback is not None and training.rollback.not_put_back:
+            left = sorted(training.rollback.not_put_back)
+            more = [f"{len(left) - _MOST_LISTED} more"] if len(left) > _MOST_LISTED else []
+            report.remark("not put back", "; ".join(left[:_MOST_LISTED] + more))
         if self._saved_state:
             report.remark("state", self._saved_state)
         report.steps = training.progress.steps_checked
@@ -252,6 +270,9 @@ class TorchAdapter:
             why = "they ran inside a module, a compiled function or another thread"
             report.skip("the losses and backward passes", why, unchecked=True)
         self._interceptor.other_threads.add_to(report)
+        for hook, flaw in self._flawed_hooks.items():
+            why = encodable(f"whynan took its hook out, as {flaw}")
+            report.skip(hook.name, why, unchecked=hook.is_essential)
         if self._fault:
             report.skip(f"the training from step {training.step} on", self._fault, unchecked=True)
         return report

@@ -10,54 +10,66 @@ import torch
 
 from whynan._failures import Skips
 from whynan._torch.aftermath import Aftermath
+from whynan._torch.draws import Draws
 from whynan._torch.rollback import Rollback
+from whynan._torch.schedules import OwnSchedules
+from whynan._torch.update_copies import UpdateCopies
 
 # The random numbers themselves may be at fault, so they are not offered again and again.
 _MOST_REPLAYS_OF_RANDOMNESS = 3
 
 
 class Dropper:
-    def __init__(self, rollback: Rollback, aftermath: Aftermath) -> None:
+    def __init__(self, rollback: Rollback, copies: UpdateCopies, aftermath: Aftermath) -> None:
         self.log = Skips()
-        # From a dropped update to the next backward pass, for the step's other optimizers.
+        self.draws = Draws()
+        # From a dropped update on, for the step's other optimizers.
         self.is_dropping = False
         self._rollback = rollback
+        self._copies = copies
         self._aftermath = aftermath
+        self._is_second_half = False
         self._drops_in_a_row = 0
         self._held_weights: dict[int, torch.Tensor] = {}
         self._dropped_step: int | None = None
         # By scheduler, the steps that were completed when it last ran.
         self._schedules: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._own_schedules = OwnSchedules()
 
-    def undo_forward(self) -> None:
-        """For spoiled statistics, as the script may go on to its next batch without an update."""
-        self._rollback.restore_buffers()
-
-    def before_backward(self) -> None:
-        self.is_dropping = False
+    def end_step(self) -> None:
+        """What the script does now belongs to another step."""
+        self.is_dropping = self._is_second_half = False
         self._held_weights = {}
 
-    def after_update(self) -> None:
+    def before_update(self, step: int, optimizers: Sequence[Any]) -> None:
+        was_dropped = self._dropped_step == step - 1
+        self._own_schedules.before_update(step, optimizers, was_dropped=was_dropped)
+
+    def after_update(self, *, is_amid_step: bool = False) -> None:
+        self._is_second_half = is_amid_step
         if not self.is_dropping:
             self._drops_in_a_row = 0
             self.log.count_good_step()
 
     def drop(self, step: int, gradients: Sequence[torch.Tensor], backward_passes: int) -> None:
-        if self.is_dropping:
-            return
-        self.is_dropping = True
+        """Call it for each update that is left of the step: a GAN runs on between its two."""
+        not_put_back = self._rollback.not_put_back
+        if not self.is_dropping:
+            self.is_dropping, self._dropped_step = True, step
+            self._drops_in_a_row += 1
+            self.log.count_dropped_step(step)
+            if self._is_second_half and not self._copies.undo(step):
+                not_put_back.add(
+                    "an update that came earlier in the step, and is too large to copy"
+                )
         self._aftermath.close()
-        self._dropped_step = step
-        self._drops_in_a_row += 1
-        self.log.count_dropped_step(step)
         with torch.no_grad():
             for gradient in gradients:
                 gradient.zero_()
-        self._rollback.restore_buffers()
-        # Between several passes, the script may have drawn its next batch at random.
-        if backward_passes <= 1 and self._drops_in_a_row <= _MOST_REPLAYS_OF_RANDOMNESS:
-            self._rollback.restore_randomness()
-        self._rollback.forget()
+        self._rollback.restore()
+        may_rewind = self._drops_in_a_row <= _MOST_REPLAYS_OF_RANDOMNESS
+        if not (self.draws.rewind(backward_passes) if may_rewind else self.draws.is_unchanged()):
+            not_put_back.add("the random state")
 
     def hold(self, weights: Sequence[torch.Tensor]) -> None:
         """An update by hand cannot be left out, and may decay the weights without a gradient."""

@@ -96,7 +96,9 @@ class GradientCheck:
             if self._suspect is not None and math.isfinite(self._loss):
                 self.settle()
             if history.add_reading(training.step, self._loss, max(found, default=0) / (scale or 1)):
-                training.upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
+                upset = record(training.tape, Aim.TENSORS, [], backward.inputs[:1])
+                is_light = training.tape.current.bytes <= training.holdings.allowance
+                training.upset = upset if is_light else None
             training.growth.follow(self._loss, history)
             training.progress.good_passes += 1
             if aftermath.has_failure:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,7 @@ class Incident:
     excuse: _core.Excuse | None = None  # With one, it is worth a warning at most.
     loss_scale: float | None = None
     spoils_the_model: bool = False  # It was passed over, and now turns out to reach the update.
+    held: Sequence[object] = ()  # The models and datasets that a repeat needs.
     is_common: bool = False  # It was seen at an update, where all ranks see it.
 
     @property

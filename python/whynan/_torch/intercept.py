@@ -74,18 +74,33 @@ class Interceptor:
         # Set during an update, in case it raises: torch then calls no hook to end it.
         self.recover: Callable[[], None] | None = None
 
-    def install(self) -> None:
-        wrap = self.patches.wrap
-        wrap(torch.nn.Module, "__call__", self._call_module)
-        wrap(torch.Tensor, "backward", self._call_backward)
-        wrap(*private.APPLY_FUNCTION, self._call_opaque)
-        wrap(torch.jit.ScriptFunction, "__call__", self._call_opaque)
-        wrap(*private.FUNCTIONAL_CALL, self._call_opaque)
-        self.wrap_compiled_functions(self._hiding_code)
-        wrap(torch.utils, "swap_tensors", self._swap_tensors)
-        for layer in _LAYERS_WITH_A_FAST_PATH:
-            wrap(layer, "forward", self._call_opaque)
+    def hook_modules(self) -> None:
+        self.patches.wrap(torch.nn.Module, "__call__", self._call_module)
+
+    def hook_backward(self) -> None:
+        self.patches.wrap(torch.Tensor, "backward", self._call_backward)
         self.other_threads.install(self.patches)
+
+    def hook_functions(self) -> None:
+        self.patches.wrap(*private.APPLY_FUNCTION, self._call_opaque)
+
+    def hook_scripts(self) -> None:
+        self.patches.wrap(torch.jit.ScriptFunction, "__call__", self._call_opaque)
+
+    def hook_functional_calls(self) -> None:
+        self.patches.wrap(*private.FUNCTIONAL_CALL, self._call_opaque)
+
+    def hook_compiling(self) -> None:
+        self.wrap_compiled_functions(self._hiding_code)
+
+    def hook_swaps(self) -> None:
+        self.patches.wrap(torch.utils, "swap_tensors", self._swap_tensors)
+
+    def hook_fast_paths(self) -> None:
+        for layer in _LAYERS_WITH_A_FAST_PATH:
+            self.patches.wrap(layer, "forward", self._call_opaque)
+
+    def hook_torch_functions(self) -> None:
         mode = self.gate.mode = _Mode(self)
         compiler_import = ImportHook(private.COMPILER, partial(self._await_compiling, mode))
         self.patches.on_undo(compiler_import.disarm)

@@ -40,22 +40,26 @@ class UpdateInterceptor:
         self._is_scheduling = False
         self._steps_begun = 0
 
-    def install(self) -> None:
+    def hook_optimizers(self) -> None:
         patches, unwatched = self._interceptor.patches, self._interceptor.unwatched
         patches.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
         patches.wrap(torch.optim.Optimizer, "zero_grad", unwatched)
         patches.on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         self._interceptor.wrap_compiled_functions(self._noticing_updates)
+        if self._watch.training.dropper is not None:
+            patches.wrap(LRScheduler, "step", self._step_schedule)
+            for kind in LRScheduler.__subclasses__():
+                if "step" in vars(kind) and kind is not ReduceLROnPlateau:
+                    patches.wrap(kind, "step", self._step_schedule)
+
+    def hook_scalers(self) -> None:
+        patches, unwatched = self._interceptor.patches, self._interceptor.unwatched
         patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         patches.wrap(torch.amp.GradScaler, "unscale_", unwatched)
         patches.wrap(torch.amp.GradScaler, "update", unwatched)
         if self._watch.training.dropper is not None:
             patches.wrap(torch.amp.GradScaler, "update", self._update_scale)
-            patches.wrap(LRScheduler, "step", self._step_schedule)
-            for kind in LRScheduler.__subclasses__():
-                if "step" in vars(kind) and kind is not ReduceLROnPlateau:
-                    patches.wrap(kind, "step", self._step_schedule)
 
     def _make_optimizer(self, original: Function) -> Function:
         interceptor = self._interceptor

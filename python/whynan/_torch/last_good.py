@@ -44,7 +44,7 @@ class LastGood:
     def save(self, step: int, *, are_weights_good: bool) -> str:
         """Says what it did."""
         gc.collect()  # Or the model of an earlier fold might be saved along.
-        with self._rollback.buffers_as_before():
+        with self._rollback.as_before():
             return self._write(self._present(step) if are_weights_good else self._copy)
 
     def save_sharded(self, step: int, *, are_weights_good: bool) -> str:
@@ -52,7 +52,7 @@ class LastGood:
         model, optimizers = self._newest_sharded()
         if any_rank(not are_weights_good, sharding.device_of(next(model.parameters()))):
             return "not saved: the updates spoiled the weights, and of sharded ones no copy is kept"
-        with self._rollback.buffers_as_before():
+        with self._rollback.as_before():
             weights, optimizer = sharding.full_state(model, optimizers)
         if torch.distributed.get_rank() != 0:
             return ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -136,29 +136,38 @@ class Field(NamedTuple):
     row: int | None = None
 
 
-@dataclass(eq=False)
 class Load:
-    """A batch as the script got it."""
+    """A batch as the script got it. The last batch may outlive its dataset, so that is not held."""
 
-    dataset: Any
-    collate: Any
-    fetch: Fetch | None
-    position: int | None  # Of the batch in its pass, if that tells which samples it holds.
-    leaves: list[tuple[trees.Path, weakref.ref[torch.Tensor]]] = field(default_factory=list)
-    worker_setup: Any = None
-    # For each row, its position in `fetch.indices`, if the collate function sorts or drops samples.
-    order: list[int] | None = None
+    def __init__(
+        self, dataset: Any, collate: Any, fetch: Fetch | None, position: int | None
+    ) -> None:
+        """`position` is that of the batch in its pass, if that tells which samples it holds."""
+        self.collate = collate
+        self.fetch = fetch
+        self.position = position
+        self.leaves: list[tuple[trees.Path, weakref.ref[torch.Tensor]]] = []
+        self.worker_setup: Any = None
+        # For each row, its position in `fetch.indices`, if collation sorts or drops samples.
+        self.order: list[int] | None = None
+        self._kind = type(dataset)
+        self._dataset = weakref.ref(dataset) if self._kind.__weakrefoffset__ else lambda: dataset
+
+    @property
+    def dataset(self) -> Any:
+        """None once the script has let go of it."""
+        return self._dataset()
 
     @property
     def is_reloadable(self) -> bool:
         fetch = self.fetch
-        if fetch is None or fetch.is_one_call or self._is_stream:
+        if fetch is None or fetch.is_one_call or self._is_stream or self.dataset is None:
             return False
         return not (fetch.lacks_random_states and generators_of(self.dataset, self.collate))
 
     @property
     def _is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+        return issubclass(self._kind, IterableDataset)
 
     @property
     def size(self) -> int:
@@ -178,7 +187,7 @@ class Load:
 
     def samples(self) -> list[int]:
         """The indices in the dataset that the user wrote, or the positions in a stream."""
-        if self.fetch is None:
+        if self.fetch is None or (self._kind is Subset and self.dataset is None):
             return []
         indices, dataset = self.fetch.indices, self.dataset
         if self._is_stream:
@@ -242,6 +251,9 @@ class Loads:
 
     def is_in_latest(self, tensor: torch.Tensor) -> bool:
         return self.latest is not None and any(w() is tensor for _, w in self.latest.leaves)
+
+    def datasets(self) -> list[Any]:
+        return [load.dataset for load in self._loads]
 
     def by_tensor(self) -> dict[int, tuple[Load, trees.Path]]:
         return {

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import pickle
 import re
 import weakref
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +15,17 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from whynan._torch import private, randomness, tensors
+from whynan._torch.tape import bytes_of
+from whynan._torch.trees import tensors_in
 
 # Larger buffers are tables and masks, which a forward pass leaves alone.
-_LARGEST_COPIED_BUFFER = 1 << 16
+LARGEST_COPIED_BUFFER = 1 << 16
+# A larger model is held weakly. A smaller one may be made for one call, and be needed after it.
+_LARGEST_HELD_MODEL = 1 << 20
+# A larger cache among a module's attributes is not held. Many evaluations fit on the tape.
+_LARGEST_HELD_CACHE, _LARGEST_HELD_CACHE_IN_TRAINING = 1 << 20, 8 << 20
 _SURVEY_INTERVAL = 256
+_LODGING = "_whynan_snapshots"
 _STATISTICS = ("running_mean", "running_var")
 _WRAPPERS = re.compile(rf"(^|\.)({'|'.join(private.WRAPPED_MODULES)})\b")
 
@@ -39,6 +46,8 @@ class Layout:
         self.module = weakref.ref(module)
         self.calls = 0
         self.other_generators: list[Any] = []
+        self.last_call = 0  # Its serial.
+        self.caches: set[str] = set()  # The attributes whose tensors a call replaces.
         self._spoiled: set[str] = set()
         self._parts: list[weakref.ref[nn.Module]] = []
         self.survey(module)
@@ -65,7 +74,17 @@ class Layout:
         ]
         self.has_weights = next(module.parameters(), None) is not None
         self.is_stock = all(is_stock(part) for _, part in named)
-        self.has_state = self.has_weights or not self.is_stock or bool(self.tables_of_buffers())
+        self.has_state = (
+            self.has_weights or not self.is_stock or bool(self._buffer_tables or self.norms)
+        )
+        self.size = len(named)
+        self.users_parts = [
+            position
+            for position, (_, part) in enumerate(named)
+            if not type(part).__module__.startswith("torch.")
+        ]
+        own = filter(_has_content, (*module.parameters(), *module.buffers()))
+        self.is_large = sum(map(bytes_of, own)) > _LARGEST_HELD_MODEL
         self.is_compiled = any(private.uncompiled(part) is not None for _, part in named)
 
     def snapshot(self, module: nn.Module) -> Snapshot:
@@ -80,6 +99,10 @@ class Layout:
         others = self.other_generators
         snapshot = Snapshot(self, parts, trial or (randomness.save(others) if others else []))
         snapshot.is_trial = trial is not None
+        if self.caches:
+            is_training = module.training and torch.is_grad_enabled()
+            limit = _LARGEST_HELD_CACHE_IN_TRAINING if is_training else _LARGEST_HELD_CACHE
+            snapshot.leave_out_caches(limit)
         if module.training:
             for table in self._buffer_tables:
                 snapshot.buffers[id(table)] = {
@@ -91,11 +114,15 @@ class Layout:
         """NumPy's state is slow to copy, so it is saved only for a module seen to use it."""
         for generator, state in trial:
             is_known = any(generator is known for known in self.other_generators)
-            if not is_known and not _is_same_state(state, randomness.state_of(generator)):
+            if not is_known and not randomness.is_unchanged([(generator, state)]):
                 self.other_generators.append(generator)
 
-    def tables_of_buffers(self) -> list[dict[str, Any]]:
-        return [*self._buffer_tables, *(table for _, table, _ in self.norms)]
+    def learn_caches(self, trial: Snapshot) -> None:
+        for position in self.users_parts if len(trial.parts) == self.size else ():
+            before = trial.attributes[position]
+            for name, item in vars(trial.parts[position]).items():
+                if item is not before.get(name) and _bytes_in(item):
+                    self.caches.add(name)
 
     def forget_spoiled_statistics(self) -> None:
         """Call it when they have been put back."""
@@ -117,15 +144,55 @@ class Layout:
 
 
 class Snapshot:
-    __slots__ = ("attributes", "buffers", "is_trial", "layout", "parts", "randomness")
+    __slots__ = ("_held", "_is_weak", "buffers", "is_trial", "layout", "left_out", "randomness")
 
     def __init__(self, layout: Layout, parts: list[nn.Module], saved: randomness.Saved) -> None:
         self.layout = layout
-        self.parts = parts
-        self.attributes = list(map(dict.copy, map(vars, parts)))
+        self._is_weak = layout.is_large
+        # The parts, without the outermost one if that is held weakly, and the attributes of all.
+        self._held = (parts[self._is_weak :], list(map(dict.copy, map(vars, parts))))
         self.buffers: dict[int, dict[str, Any]] = {}
+        self.left_out: Collection[str] = ()
         self.randomness = saved
         self.is_trial = False
+
+    @property
+    def parts(self) -> list[nn.Module]:
+        module = self.layout.module() if self._is_weak else None
+        return self._held[0] if module is None else [module, *self._held[0]]
+
+    @property
+    def attributes(self) -> list[dict[str, Any]]:
+        return self._held[1]
+
+    def leave_out_caches(self, limit: int) -> None:
+        """A repeat then finds them as they are by that time."""
+        names = self.layout.caches
+        found = [
+            (each, name) for each in self.attributes for name in names if _bytes_in(each.get(name))
+        ]
+        if sum(_bytes_in(each[name]) for each, name in found) > limit:
+            self.left_out = names
+            for each, name in found:
+                del each[name]
+
+    def lodge_with_module(self) -> None:
+        """On its table of hooks, among whose attributes nothing else ever looks."""
+        lodging = self._lodging()
+        if lodging is not None:
+            lodging.setdefault(_LODGING, {})[id(self)], self._held = self._held, ([], [])
+
+    def take_back(self) -> None:
+        lodging = self._lodging()
+        if lodging is not None and id(self) in lodging.get(_LODGING, ()):
+            self._held = lodging[_LODGING].pop(id(self))
+            if not lodging[_LODGING]:
+                del lodging[_LODGING]
+
+    def _lodging(self) -> dict[str, Any] | None:
+        module = self.layout.module() if self._is_weak else None
+        hooks = getattr(module, "__dict__", {}).get(private.FORWARD_HOOKS)
+        return vars(hooks) if type(hooks) is OrderedDict else None
 
     def weights(self) -> Iterator[torch.Tensor]:
         tables = (private.own_tensors(part)[0] for part in self.parts)
@@ -148,7 +215,8 @@ class Snapshot:
         """
         present = [part.__dict__.copy() for part in self.parts]
         try:
-            for part, attributes in zip(self.parts, self.attributes):
+            for part, attributes, now in zip(self.parts, self.attributes, present):
+                attributes = {**{n: now[n] for n in self.left_out if n in now}, **attributes}
                 table = private.own_tensors(part)[1]
                 if isinstance(table, dict):
                     saved = self.buffers.get(id(table), table)
@@ -161,6 +229,11 @@ class Snapshot:
         finally:
             for part, attributes in zip(self.parts, present):
                 _set_attributes(part, attributes)
+
+
+def _bytes_in(attribute: object) -> int:
+    is_cache = isinstance(attribute, (torch.Tensor, list, tuple))
+    return sum(map(bytes_of, tensors_in(attribute))) if is_cache else 0
 
 
 def _has_content(item: object) -> bool:
@@ -180,19 +253,13 @@ def _shallow_copy(name: str, attribute: Any) -> Any:
 
 def copy_of_buffer(buffer: Any) -> Any:
     is_plain = type(buffer) is torch.Tensor and not buffer.requires_grad
-    return buffer.clone() if is_plain and buffer.numel() <= _LARGEST_COPIED_BUFFER else buffer
+    return buffer.clone() if is_plain and buffer.numel() <= LARGEST_COPIED_BUFFER else buffer
 
 
 def _mend_statistics(table: dict[str, Any]) -> None:
     for name in _STATISTICS:
         if table.get(name) is not None:
             table[name] = table[name].nan_to_num(1, 1, 1)
-
-
-def _is_same_state(one: Any, other: Any) -> bool:
-    if isinstance(one, torch.Tensor):
-        return torch.equal(one, other)
-    return pickle.dumps(one) == pickle.dumps(other)
 
 
 def without_wrappers(path: str) -> str:

@@ -23,6 +23,7 @@ _torch: Any = torch
 _C: Any = torch._C
 
 COMPILER = "torch._dynamo"
+FORWARD_HOOKS = "_forward_hooks"  # Among a module's attributes.
 NormWithStatistics = _NormBase
 LossModule = _Loss
 FSDP_CLASSES = ("FSDPModule", "FullyShardedDataParallel")

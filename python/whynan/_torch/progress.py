@@ -14,6 +14,8 @@ class Progress:
         self.rounds = 0
         self._stepped: set[int] = set()
         self._expected: set[int] = set()
+        self._awaited: set[int] = set()
+        self._is_regular = True
         self._trained_passes: dict[int, int] = {}
         self._dataset: int | None = None
         self._is_pass_trained = False
@@ -22,6 +24,17 @@ class Progress:
     @property
     def steps_checked(self) -> int:
         return self.rounds + bool(self._stepped) if self.has_updated else self.backward_passes
+
+    @property
+    def is_amid_round(self) -> bool:
+        """Whether some optimizers have run, and the others that always follow them have not."""
+        return self._is_regular and bool(self._stepped) and self._stepped <= self._awaited
+
+    def has_run_in_round(self, updater: int) -> bool:
+        return updater in self._stepped
+
+    def would_end_round(self, updater: int, optimizers: Iterable[object]) -> bool:
+        return self._stepped | {updater} >= (self._expected or set(map(id, optimizers)))
 
     def epoch(self, *, is_training: bool) -> int | None:
         if is_training and self._dataset is not None and not self._is_pass_trained:
@@ -33,8 +46,10 @@ class Progress:
         self.has_updated = True
         if updater in self._stepped:
             self._close_round()
+        ends_round = self.would_end_round(updater, optimizers)
         self._stepped.add(updater)
-        if self._stepped >= (self._expected or set(map(id, optimizers))):
+        self._awaited = self._expected or set(map(id, optimizers))
+        if ends_round:
             self._close_round()
 
     def begin_pass(self, dataset: int) -> None:
@@ -50,4 +65,6 @@ class Progress:
 
     def _close_round(self) -> None:
         self.rounds += 1
+        is_new_training = self._expected.isdisjoint(self._stepped)
+        self._is_regular = is_new_training or self._expected == self._stepped
         self._expected, self._stepped = self._stepped, set()

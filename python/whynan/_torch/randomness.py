@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -109,6 +110,16 @@ def save_torch() -> Saved:
 def restore(saved: Saved) -> None:
     for generator, state in saved:
         set_state(generator, state)
+
+
+def is_unchanged(saved: Saved) -> bool:
+    return all(_is_same_state(state, state_of(generator)) for generator, state in saved)
+
+
+def _is_same_state(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other)
+    return pickle.dumps(one) == pickle.dumps(other)
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def maker_of(frozen: Frozen, consumer: Entry | None = None) -> Entry | None:
     entry: Entry | None = frozen.entry if isinstance(frozen, Made) else frozen.weak_entry()
     if entry is None or isinstance(frozen, Made):
         return entry
-    if outside_tensor(entry.written) is not None:
+    if outside_tensor(entry.written) is not None or frozen.tensor is None:
         return None
     passes_gradient = frozen.tensor.requires_grad and not (consumer and consumer.kind.is_alias)
     is_wanted = passes_gradient or not frozen.model_call or tensors.is_bad(frozen.tensor)

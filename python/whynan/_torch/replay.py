@@ -194,7 +194,7 @@ class Replay:
         else:
             original = outside_tensor(frozen)
             if original is None:
-                raise CannotRepeatError("a gradient that the step used is gone")
+                raise CannotRepeatError("a gradient or a cache that the step used is gone")
             key = id(original)
             if key not in self._stand_ins:
                 self._stand_ins[key] = self._stand_in_for(frozen, original)

@@ -1,71 +1,168 @@
-"""What the forward passes of a step change: the models' buffers, and the random state."""
+"""What the forward passes of a step change in the models: buffers, frozen weights, attributes."""
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
-from whynan._torch import randomness
-from whynan._torch.modules import Layout, copy_of_buffer
-from whynan._torch.tape import Entry
+from whynan._torch import private, tensors
+from whynan._torch.modules import LARGEST_COPIED_BUFFER, Layout, unwrapped, without_wrappers
+from whynan._torch.tape import Entry, bytes_of
+
+# Larger tensors are copied only once they have been seen to change, and up to this size in all.
+_MOST_BYTES_OF_LARGE_ONES = 24 << 20
+_LONGEST_COPIED_LIST = 4096
+_PARAMETERS, _BUFFERS, _ATTRIBUTES = range(3)
+_NUMBERS = (int, float)
+
+
+class _Place(NamedTuple):
+    part: int  # By its position in the snapshot.
+    table: int
+    name: str
+    path: str
+    may_change: bool  # Unlike a frozen weight of one of torch's own layers.
+
+
+class _Slot(NamedTuple):
+    table: dict[str, Any]
+    place: _Place
+    tensor: torch.Tensor
+    copy: torch.Tensor | None
+    writes: int
 
 
 class Rollback:
     def __init__(self) -> None:
-        # By id, each table of buffers and its content before the step.
-        self._tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self.not_put_back: set[str] = set()
+        self._places: WeakKeyDictionary[Layout, list[_Place]] = WeakKeyDictionary()
+        self._changing: set[str] = set()
         self._layouts: set[Layout] = set()
-        self._randomness: randomness.Saved | None = None
+        self._slots: dict[tuple[int, str], _Slot] = {}
+        # For the user's own classes: the attributes of a part, those before, and its lists.
+        self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._lists: list[tuple[Any, list[Any]]] = []
+        self._room = _MOST_BYTES_OF_LARGE_ONES
 
-    def before_call(self, entry: Entry) -> None:
-        """Of a module in training mode."""
-        if self._randomness is None:
-            self._randomness = [*entry.randomness, *entry.snapshot.randomness]
-        layout = entry.snapshot.layout
-        if layout in self._layouts:
+    def before_call(self, entry: Entry, *, is_sharded: bool) -> None:
+        """Of a module in training mode. Sharding swaps weights and attributes as it likes."""
+        snapshot, layout = entry.snapshot, entry.snapshot.layout
+        if layout in self._layouts or not layout.has_state:
             return
         self._layouts.add(layout)
-        for table in layout.tables_of_buffers():
-            if id(table) not in self._tables:
-                content = {name: copy_of_buffer(buffer) for name, buffer in table.items()}
-                self._tables[id(table)] = (table, content)
+        parts = snapshot.parts
+        if snapshot.is_trial or layout not in self._places or len(parts) != layout.size:
+            self._places[layout] = list(_places_in(parts, only_buffers=is_sharded))
+        for place in self._places[layout]:
+            self._keep(_table_of(parts[place.part], place.table), place)
+        for position in () if is_sharded or len(parts) != layout.size else layout.users_parts:
+            self._keep_attributes(vars(parts[position]), snapshot.attributes[position])
 
-    def restore_buffers(self) -> None:
-        for table, content in self._tables.values():
-            for name, earlier in content.items():
-                present = table.get(name)
-                if present is earlier:
-                    continue
-                if present is not None and _can_hold(present, earlier):
-                    present.data.copy_(earlier)  # Unseen by a graph that has saved it.
-                else:
-                    table[name] = copy_of_buffer(earlier)
+    def restore(self) -> None:
+        uncopied = [slot for slot in self._slots.values() if slot.copy is None]
+        for slot, peak in zip(uncopied, tensors.peaks([slot.tensor for slot in uncopied])):
+            if _writes_to(slot.tensor) != slot.writes or math.isnan(peak):
+                self.not_put_back.add(f"`{slot.place.path}`, of which no copy was kept")
+                self._changing.add(slot.place.path)
+        for present, before in self._attributes.values():
+            _restore_attributes(present, before)
+        for container, items in self._lists:
+            container.clear()
+            container.extend(items)
+        for slot in self._slots.values():
+            slot.table[slot.place.name] = slot.tensor
+            if slot.copy is not None:
+                put_back(slot.tensor, slot.copy)
         for layout in self._layouts:
             layout.forget_spoiled_statistics()
 
     @contextmanager
-    def buffers_as_before(self) -> Iterator[None]:
+    def as_before(self) -> Iterator[None]:
+        """For reading the models' tensors, in a job that must stay as it is."""
         with ExitStack() as stack:
-            for table, content in self._tables.values():
-                stack.callback(table.update, dict(table))
-                table.update(content)
+            for table, place, tensor, copy, _ in self._slots.values():
+                if place.name in table:
+                    stack.callback(table.__setitem__, place.name, table[place.name])
+                    table[place.name] = tensor if copy is None else copy
             yield
 
-    def restore_randomness(self) -> None:
-        randomness.restore(self._randomness or [])
-
     def forget(self) -> None:
-        self._tables, self._layouts, self._randomness = {}, set(), None
+        if not self._layouts:
+            return
+        for slot in self._slots.values():
+            if slot.copy is None and _writes_to(slot.tensor) != slot.writes:
+                self._changing.add(slot.place.path)
+        self._layouts, self._slots, self._attributes, self._lists = set(), {}, {}, []
+        self._room = _MOST_BYTES_OF_LARGE_ONES
+
+    def forget_module(self, layout: Layout) -> None:
+        if layout in self._layouts:
+            self.forget()
+
+    def _keep(self, table: dict[str, Any], place: _Place) -> None:
+        tensor, key = table.get(place.name), (id(table), place.name)
+        if tensor is None or type(tensor) not in tensors.PLAIN or key in self._slots:
+            return
+        is_small = tensor.numel() <= LARGEST_COPIED_BUFFER
+        is_copied = is_small and place.may_change
+        if not is_copied and place.path in self._changing and bytes_of(tensor) <= self._room:
+            is_copied, self._room = True, self._room - bytes_of(tensor)
+        copy = tensor.detach().clone() if is_copied and not tensor.requires_grad else None
+        self._slots[key] = _Slot(table, place, tensor, copy, _writes_to(tensor))
+
+    def _keep_attributes(self, present: dict[str, Any], before: dict[str, Any]) -> None:
+        if id(present) not in self._attributes:
+            self._attributes[id(present)] = (present, before)
+            for item in before.values():
+                if type(item) in (list, deque) and len(item) <= _LONGEST_COPIED_LIST:
+                    self._lists.append((item, list(item)))
 
 
-def _can_hold(present: Any, earlier: Any) -> bool:
-    are_tensors = type(present) is torch.Tensor and type(earlier) is torch.Tensor
-    return (
-        are_tensors
-        and (present.shape, present.dtype) == (earlier.shape, earlier.dtype)
-        and present.is_contiguous()
-        and not present.is_inference()
-    )
+def put_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
+    """Unseen by a graph that has saved the tensor."""
+    is_alike = (tensor.shape, tensor.dtype, tensor.device) == (copy.shape, copy.dtype, copy.device)
+    if is_alike and tensor.layout == torch.strided and 0 not in tensor.stride():
+        with torch.inference_mode():
+            tensor.data.copy_(copy)
+    else:
+        tensor.data = copy.clone()
+
+
+def _places_in(parts: list[nn.Module], *, only_buffers: bool) -> Iterator[_Place]:
+    paths = {id(part): path for path, part in unwrapped(parts[0]).named_modules()}
+    for position, part in enumerate(parts):
+        is_users = not type(part).__module__.startswith("torch.")
+        tables = (_BUFFERS,) if only_buffers else (_BUFFERS, _PARAMETERS, _ATTRIBUTES)
+        for table in tables:
+            held = _table_of(part, table)
+            for name, item in held.items() if isinstance(held, dict) else ():
+                is_state = table == _BUFFERS or isinstance(item, torch.Tensor)
+                if is_state and not (table == _PARAMETERS and item.requires_grad):
+                    path = without_wrappers(f"{paths.get(id(part), '')}.{name}")
+                    may_change = is_users or table == _BUFFERS
+                    if may_change or table == _PARAMETERS:
+                        yield _Place(position, table, name, path, may_change)
+
+
+def _table_of(part: nn.Module, table: int) -> dict[str, Any]:
+    return vars(part) if table == _ATTRIBUTES else private.own_tensors(part)[table]
+
+
+def _writes_to(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else private.count_of_writes(tensor)
+
+
+def _restore_attributes(present: dict[str, Any], before: dict[str, Any]) -> None:
+    """Only tensors and numbers: anything else may be a trainer's own bookkeeping."""
+    for name, item in before.items():
+        now = present.get(name, item)
+        is_state = isinstance(item, torch.Tensor) or isinstance(now, torch.Tensor)
+        if now is not item and (is_state or type(item) in _NUMBERS):
+            present[name] = item

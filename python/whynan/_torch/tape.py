@@ -1,7 +1,8 @@
 """Just enough about the last two steps to repeat them: the calls, and what came from outside.
 
 A result that the tape knows how to make again is not kept, so the tape frees no memory later than
-the script would, except for the inputs of those steps. The core does the work for each call.
+the script would, except for the inputs of those steps, which `holdings` limits. The core does the
+work for each call.
 """
 
 from __future__ import annotations
@@ -36,11 +37,10 @@ class Tape(_core.Tape):
             is_grad_enabled=torch.is_grad_enabled,
             is_autocast_enabled=private.is_any_autocast_enabled,
             autocast_types=autocast_types,
-            bytes_of=_bytes_of,
+            bytes_of=bytes_of,
             tensors_in=tensors_in,
             freeze_other=_freeze_other,
         )
-        self.most_bytes = 128 << 20
         # Of the latest backward passes: the serial of the call that made the loss, and its output.
         self.losses: deque[tuple[int, int]] = deque(maxlen=4)
 
@@ -89,7 +89,7 @@ def autocast_types() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in enabled}
 
 
-def _bytes_of(array: Any) -> int:
+def bytes_of(array: Any) -> int:
     try:
         return int(array.nbytes)
     except (RuntimeError, TypeError):

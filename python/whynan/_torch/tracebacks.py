@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
 import os
+import re
 import sys
 from types import TracebackType
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from whynan._torch.sources import PROXY_NAME
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "")
+_PASSES_A_CALL_ON = re.compile(r"\b(original|function|func|compiled|closure|call)\)?\(")
 
 
 class _Hook:
@@ -37,11 +40,23 @@ def stop_hiding(error: BaseException | None) -> None:
             sys.excepthook = hook.previous
 
 
+def is_raised_by_a_hook(error: BaseException) -> bool:
+    """Whether whynan's own code raised it, and did not merely pass a call on to torch's C++."""
+    innermost = error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    if innermost is None or not innermost.tb_frame.f_code.co_filename.startswith(_FOLDER):
+        return False
+    line = linecache.getline(innermost.tb_frame.f_code.co_filename, innermost.tb_lineno)
+    return bool(line) and _PASSES_A_CALL_ON.search(line) is None
+
+
 def _clean(error: BaseException | None) -> None:
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        error.__traceback__ = _without_own_frames(error.__traceback__)
+        if not is_raised_by_a_hook(error):
+            error.__traceback__ = _without_own_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
 

@@ -11,16 +11,20 @@ from whynan._growth import GrowthWatch
 from whynan._options import Options
 from whynan._torch import private
 from whynan._torch.aftermath import Aftermath
+from whynan._torch.draws import Draws
 from whynan._torch.dropping import Dropper
+from whynan._torch.holdings import Holdings
 from whynan._torch.incident import Incident
 from whynan._torch.last_good import LastGood
-from whynan._torch.loading import Loads
+from whynan._torch.loading import Load, Loads
+from whynan._torch.modules import Layout
 from whynan._torch.progress import Progress
 from whynan._torch.ranks import Ranks
 from whynan._torch.recording import Aim, Recording, record
 from whynan._torch.rollback import Rollback
 from whynan._torch.sources import Site
 from whynan._torch.tape import Tape
+from whynan._torch.update_copies import UpdateCopies
 from whynan._torch.weights import Weights
 
 
@@ -35,7 +39,8 @@ class Training:
         """`investigate` may end the training. `announce` publishes the counts."""
         self.tape = Tape()
         self.ranks = Ranks(options.folder)
-        self.weights = Weights(self.ranks.notice)
+        self.holdings = Holdings(self.tape, lambda: self.upset.entries if self.upset else [])
+        self.weights = Weights(self.ranks.notice, self._on_lost_module)
         self.growth = GrowthWatch(warn)
         self.only_reports = options.on_nan == "report"
         self.goes_on = options.on_nan != "stop"
@@ -43,10 +48,11 @@ class Training:
         self.rollback: Rollback | None = None
         self.dropper: Dropper | None = None
         self.last_good: LastGood | None = None
-        if options.on_nan == "skip" or options.state_path:
+        self.update_copies = UpdateCopies()
+        if not self.only_reports or options.state_path:
             self.rollback = Rollback()
             if options.on_nan == "skip":
-                self.dropper = Dropper(self.rollback, self.aftermath)
+                self.dropper = Dropper(self.rollback, self.update_copies, self.aftermath)
             if options.state_path:
                 self.last_good = LastGood(options.state_path, self.weights, self.rollback)
         self.is_device_lost = False
@@ -77,7 +83,12 @@ class Training:
 
     def incident(self, harm: Harm, subject: Any, site: Site | None) -> Incident:
         epoch = self.progress.epoch(is_training=harm is not Harm.EVALUATION)
-        return Incident(harm, subject, site, self.step, epoch)
+        incident = Incident(harm, subject, site, self.step, epoch)
+        if isinstance(subject, Recording):
+            incident.held = [*(entry.function for entry in subject.entries), *self.loads.datasets()]
+        elif isinstance(subject, Load):
+            incident.held = [subject.dataset]
+        return incident
 
     def incident_about(self, harm: Harm, bad: list[torch.Tensor], site: Site | None) -> Incident:
         targets = map(self.tape.freeze_tensor, bad)
@@ -89,6 +100,10 @@ class Training:
         self.loads, self.upset, self.postponed = Loads(), None, []
         self.aftermath.close()
         self.weights.forget_models()
+        self.holdings.release()
+        self.update_copies.forget()
+        if self.dropper is not None:
+            self.dropper.draws = Draws()
         if self.rollback is not None:
             self.rollback.forget()
 
@@ -108,3 +123,24 @@ class Training:
             self.postponed.append(incident)
         else:
             self.investigate(incident)
+
+    def put_back(self, incident: Incident) -> None:
+        """The models as they were before the bad step, for a script that saves them as it stops."""
+        assert self.rollback is not None
+        self.rollback.restore()
+        if not self.update_copies.undo(incident.step):
+            self.rollback.not_put_back.add(
+                "the step's update, as the weights are too large to copy"
+            )
+
+    def _on_lost_module(self, layout: Layout) -> None:
+        """It may come in the middle of anything. No repeat is possible without that module."""
+        if not layout.is_large:
+            return
+        entries = self.tape.current.entries
+        if entries and layout.last_call >= entries[0].serial:
+            self.tape.cut()
+        self.tape.forget_previous()
+        self.upset = None
+        if self.rollback is not None:
+            self.rollback.forget_module(layout)

@@ -5,26 +5,27 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from whynan._boot.facts import describe_error
 from whynan._core import Excuse, Harm
 from whynan._torch import excuses, private, randomness, tensors
 from whynan._torch.calls import Kind, writes_by_keyword
 from whynan._torch.dropping import Dropper
+from whynan._torch.endings import EndingCheck
 from whynan._torch.gradients import GradientCheck
 from whynan._torch.incident import Incident, Update
 from whynan._torch.loading import Fetch, Load, Loads, innermost
-from whynan._torch.recording import Aim, Recording, record, record_ending
+from whynan._torch.recording import Aim, record
 from whynan._torch.results import ResultCheck
+from whynan._torch.rollback import Rollback
 from whynan._torch.sources import Site, current_site
 from whynan._torch.tape import Entry, Gradient, is_weight, outside_tensor
 from whynan._torch.training import Training
 from whynan._torch.trees import tensors_in
-from whynan._torch.weights import rate_of
+from whynan._torch.weights import parameters_of, rate_of
 
 _MOST_BACKWARD_PASSES_IN_A_SEGMENT = 16
 _SIZE_OF_AN_EVALUATION = 512  # On the tape; a segment then holds 16.
@@ -34,25 +35,19 @@ _UPDATES_AWAITED = 16
 _BY_HAND = 0  # In place of an optimizer's id.
 
 
-class _Failure(NamedTuple):
-    """An exception, which matters only if the script ends with it."""
-
-    error_id: int  # The exception itself would keep its frames, and their tensors, alive.
-    serial: int | None
-    incident: Incident
-
-
 class Watch:
     def __init__(self, training: Training) -> None:
         self.training = training
         self.gradients = GradientCheck(training)
         self._results = ResultCheck(training)
         self._tape, self._weights = training.tape, training.weights
-        self._failure: _Failure | None = None
+        self.endings = EndingCheck(training)
+        self._holdings = training.holdings
         self._passes_in_segment = 0
         self._passes_since_update = 0
         self._is_updating_by_hand = False
         self._closure_calls = 0
+        self._updater = _BY_HAND  # Of the update that is running, or was the last to.
         self._next_announcement = 0.0
         self._unchecked_statistics: list[Entry] = []
         # By optimizer, the ids of the tensors in its state that were bad before its first update.
@@ -66,9 +61,13 @@ class Watch:
                 self._results.on_read(args[0], site)
             return None
         if self._tape.is_full:
-            self._cut()
+            self._make_room()
         if kind.is_opaque:
-            return self._before_opaque_call(self._begin(kind, function, args, kwargs, site))
+            is_shed = self._holdings.may_be_too_much and self._is_cut_before(function, site)
+            entry = self._begin(kind, function, args, kwargs, site)
+            if is_shed:  # Only now, so that the call still knows which of its inputs are caches.
+                self._tape.forget_previous()
+            return self._before_opaque_call(entry)
         if kind.writes or (kwargs and writes_by_keyword(kwargs)):
             return self._before_write(kind, function, args, kwargs, site)
         entry = self._begin(kind, function, args, kwargs, site)
@@ -99,17 +98,13 @@ class Watch:
                 self._count_backward()
 
     def call_failed(self, entry: Entry, error: Exception) -> None:
-        if not tensors.is_out_of_memory(error):
-            recording = record(
-                self._tape, Aim.GRADIENTS if entry.kind.is_backward else Aim.ERROR, [entry]
-            )
-            incident = self.training.incident(Harm.ERROR, recording, entry.site)
-            incident.error = describe_error(error)
-            self._failure = _Failure(id(error), entry.serial, incident)
+        self.endings.call_failed(entry, error)
 
     def before_batch(self) -> None:
         if self._passes_in_segment or self._tape.current.has_model_call:
             self._cut()
+        if self._holdings.may_be_too_much:
+            self._holdings.shed_previous()
 
     def after_batch(self, iterator: Any, fetch: Fetch | None, batch: Any) -> None:
         dataset, collate, workers, given = private.loader_state(iterator)
@@ -117,6 +112,10 @@ class Watch:
         if workers:
             load.worker_setup = private.worker_setup(iterator)
         self.training.loads.add(load, batch)
+        if self.training.rollback is not None and not self._passes_since_update:
+            self._begin_step(is_loaded=True)
+            if self.training.dropper is not None:
+                self.training.dropper.end_step()
         if given == 1:
             self.training.progress.begin_pass(id(innermost(dataset)))
 
@@ -124,17 +123,19 @@ class Watch:
         dataset, collate, _, given = private.loader_state(iterator)
         if given == 0:
             self.training.progress.begin_pass(id(innermost(dataset)))
-        load = Load(dataset, collate, fetch, None)
-        if load.is_reloadable:
-            incident = self.training.incident(Harm.LOADING, load, current_site())
-            incident.error = describe_error(error)
-            self._failure = _Failure(id(error), None, incident)
+        self.endings.loading_failed(Load(dataset, collate, fetch, None), error)
 
     def before_update(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> bool:
         """Whether to drop the update."""
         self._closure_calls = 0
         if self.training.last_optimizer() is not optimizer:
             self._meet(optimizer)
+        self._updater = id(optimizer)
+        dropper = self.training.dropper
+        if dropper is not None:
+            if self.training.progress.has_run_in_round(id(optimizer)):
+                dropper.end_step()
+            dropper.before_update(self.training.step, self._weights.updaters())
         return not has_closure and self.after_closure()
 
     def before_closure(self) -> None:
@@ -158,6 +159,8 @@ class Watch:
             return True
         if training.last_good is not None and self._may_copy_state():
             training.last_good.before_update(training.step)
+        if not training.only_reports:
+            self._copy_weights()
         return False
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -189,37 +192,13 @@ class Watch:
         self._count_update(id(training.last_optimizer() or self._weights.updaters()[0]))
         return True
 
-    def finish_without_device(self, error: BaseException | None) -> None:
-        """The error comes some calls after the one that is at fault."""
-        calls = [*self._tape.current.entries]
-        if self._failure is not None and isinstance(self._failure.incident.subject, Recording):
-            calls += self._failure.incident.subject.entries
-        forward = [each for each in calls if not each.kind.is_backward and each.written is None]
-        incident = self.training.incident(Harm.ERROR, record(self._tape, Aim.ERROR, forward), None)
-        incident.error = "a device-side assert" if error is None else describe_error(error)
-        self.training.investigate(incident)
-
     def finish(self, error: BaseException | None) -> None:
         """Look into whatever is still open when the script ends."""
-        training, failure = self.training, self._failure
         self._check_postponed_statistics()
         self._results.on_batch_end()
         self._results.end_evaluation()
         self.gradients.finish(has_failed=error is not None)
-        if failure is not None and failure.error_id in _ids_in_chain(error):
-            training.investigate(failure.incident)
-        elif failure is not None and self._is_last(failure):
-            failure.incident.excuse = Excuse.CAUGHT if error is None else None
-            training.investigate(failure.incident)
-        elif error is not None and not isinstance(error, KeyboardInterrupt):
-            incident = training.incident(Harm.ERROR, record_ending(self._tape), None)
-            incident.error = describe_error(error)
-            training.investigate(incident)
-        spoiled = self._weights.spoiled_unseen()
-        if spoiled is not None:
-            incident = training.incident(Harm.WEIGHTS, None, None)
-            incident.tensor = spoiled
-            training.investigate(incident)
+        self.endings.finish(error)
 
     def let_go(self) -> None:
         """Drop every weak reference to a tensor, for `swap_tensors` refuses one that has any."""
@@ -227,6 +206,7 @@ class Watch:
         self._cut()
         self.training.upset = None
         self.training.loads = Loads()
+        self.training.update_copies.forget()
         self._weights.let_go()
 
     def release(self) -> None:
@@ -235,7 +215,8 @@ class Watch:
         The collector cannot see through the tape. If it kept the script's globals to the end, no
         file that the script left open would be flushed.
         """
-        self._failure, self._unchecked_statistics = None, []
+        self._unchecked_statistics = []
+        self.endings.forget()
         self.gradients, self._results = GradientCheck(self.training), ResultCheck(self.training)
         self.training.release()
 
@@ -245,9 +226,24 @@ class Watch:
         else:
             self.gradients.settle()
             is_bad = self.training.aftermath.has_failure and self.gradients.are_bad()
-        if is_bad:
+        if is_bad or dropper.is_dropping:
             dropper.drop(self.training.step, self.gradients.all(), self._passes_since_update)
         return dropper.is_dropping
+
+    def _copy_weights(self) -> None:
+        """A stop undoes a bad update, and a skip the first half of a step whose second fails."""
+        training, updater = self.training, self._updater
+        optimizer = None if updater == _BY_HAND else training.last_optimizer()
+        is_first_half = (
+            training.dropper is not None
+            and optimizer is not None
+            and not training.progress.would_end_round(updater, self._weights.optimizers)
+        )
+        weights = self._weights.alive() if optimizer is None else parameters_of(optimizer)
+        trained = [weight for weight in weights if weight.requires_grad]
+        training.update_copies.before_update(
+            training.step, updater, trained, optimizer if is_first_half else None
+        )
 
     def _may_copy_state(self) -> bool:
         training = self.training
@@ -267,16 +263,12 @@ class Watch:
             incident.tensor, incident.step, incident.is_step_known = spoiled, step, True
             self.training.investigate(incident)
 
-    def _is_last(self, failure: _Failure) -> bool:
-        """A script may catch the exception, print it and end."""
-        if failure.serial is None or failure.incident.step != self.training.step:
-            return False
-        return all(entry.serial < failure.serial for entry in self._tape.current.entries[-1:])
-
     def _begin(self, kind: Kind, function: Any, args: Any, kwargs: Any, site: Site | None) -> Entry:
         entry = self._tape.begin(kind, function, args, kwargs, site)
         if kind.is_random:
             entry.randomness = randomness.save_torch() + (entry.randomness or [])
+            if self.training.dropper is not None and not kind.is_opaque:
+                self.training.dropper.draws.note(entry)
         return entry
 
     def _cut(self) -> None:
@@ -286,23 +278,69 @@ class Watch:
             self.training.investigate()
         self._results.on_batch_end()
         self._tape.cut()
-        self._tape.most_bytes = 128 << 20
+        self._tape.most_bytes = self._holdings.allowance
         self._passes_in_segment = 0
-        self._failure = None
+        self.endings.forget()
         self.training.aftermath.end_batch()
+
+    def _make_room(self) -> None:
+        tape = self._tape
+        if tape.is_too_long:
+            self._cut()
+        elif self._holdings.shed_previous() and not (tape.has_graph or tape.current.has_model_call):
+            self._cut()
+            tape.forget_previous()
+        else:
+            tape.most_bytes, tape.is_full = tape.current.bytes + self._holdings.allowance, False
+
+    def _is_cut_before(self, module: Any, site: Site | None) -> bool:
+        """A model that is called again has a new batch, unless a graph ties the calls together."""
+        if not (self._holdings.shed_previous() and isinstance(module, torch.nn.Module)):
+            return False
+        entries = self._tape.current.entries
+        is_again = entries and self._weights.layout_of(module, site).last_call >= entries[0].serial
+        if not is_again or (self._tape.has_graph and module.training):
+            return False
+        self._cut()
+        return True
 
     def _before_opaque_call(self, entry: Entry) -> Entry:
         module = entry.function
         if isinstance(module, torch.nn.Module):
             layout = self._weights.layout_of(module, entry.site)
             entry.snapshot = layout.snapshot(module)
-            self._tape.current.size += len(entry.snapshot.parts) // 4
+            layout.last_call = entry.serial
+            self._tape.current.size += layout.size // 4
             if layout.has_weights:
                 entry.model_call = entry.serial
                 self._tape.current.has_model_call = True
+            if layout.is_large:
+                self._holdings.hold_weakly(entry)
+            if not entry.grad_enabled:
+                self._holdings.loosen_cache(entry)
             if self.training.rollback is not None and module.training:
-                self.training.rollback.before_call(entry)
+                self._prepare_rollback(self.training.rollback, entry)
         return entry
+
+    def _prepare_rollback(self, rollback: Rollback, entry: Entry) -> None:
+        if not (entry.grad_enabled or self._tape.has_graph or self._is_amid_step):
+            rollback.forget_module(entry.snapshot.layout)  # It only gathers statistics.
+        rollback.before_call(entry, is_sharded=self._weights.is_sharded)
+        if self.training.dropper is not None:
+            self.training.dropper.draws.note(entry)
+
+    @property
+    def _is_amid_step(self) -> bool:
+        """Whether a backward pass waits for an update that is sure to come."""
+        has_updates = self._weights.optimizers or self.training.progress.has_updated
+        is_waiting = self._passes_since_update > 0 and bool(has_updates)
+        return is_waiting or self.training.progress.is_amid_round
+
+    def _begin_step(self, *, is_loaded: bool) -> None:
+        if self.training.rollback is not None:
+            self.training.rollback.forget()
+        if self.training.dropper is not None:
+            self.training.dropper.draws.begin_step(is_loaded=is_loaded)
 
     def _after_opaque_call(self, entry: Entry, outputs: Sequence[torch.Tensor]) -> None:
         if entry.snapshot is None:
@@ -310,6 +348,7 @@ class Watch:
         training, module, layout = self.training, entry.function, entry.snapshot.layout
         if entry.snapshot.is_trial:
             layout.learn_generators(entry.snapshot.randomness)
+            layout.learn_caches(entry.snapshot)
             if layout.is_compiled:
                 training.compiled.add(type(private.uncompiled(module) or module).__name__)
         # Under sharding the loss shows it, at a point where all ranks can share their weights.
@@ -344,7 +383,9 @@ class Watch:
     def _before_backward(self, entry: Entry, losses: list[torch.Tensor]) -> None:
         training = self.training
         if training.dropper is not None:
-            training.dropper.before_backward()
+            training.dropper.draws.before_backward(self._tape, entry)
+            if not training.progress.is_amid_round:
+                training.dropper.end_step()
         if self._unchecked_statistics:
             self.gradients.put_off(self._check_postponed_statistics)
         if self._is_updating_by_hand:
@@ -372,8 +413,19 @@ class Watch:
         if time.monotonic() > self._next_announcement:
             self._next_announcement = time.monotonic() + _SECONDS_BETWEEN_ANNOUNCEMENTS
             training.announce()
-        if self._passes_in_segment >= _MOST_BACKWARD_PASSES_IN_A_SEGMENT:
+        if (
+            training.rollback is not None
+            and not self._is_amid_step
+            and not self.gradients.has_open_failure
+        ):
+            self._begin_step(is_loaded=False)
+        is_heavy = self._holdings.may_be_too_much
+        if self._passes_in_segment >= _MOST_BACKWARD_PASSES_IN_A_SEGMENT or (
+            is_heavy and self._tape.current.bytes > self._holdings.allowance // 2
+        ):
             self._cut()
+        if is_heavy:
+            self._holdings.shed_previous()
 
     def _drop_ahead_of_the_script(self, dropper: Dropper) -> None:
         """An update by hand reads the gradients, into its momentum say, before it is noticed."""
@@ -398,10 +450,10 @@ class Watch:
         )
         self._passes_since_update = 0
         self._cut()
-        if self.training.rollback is not None:
-            self.training.rollback.forget()
+        if self.training.rollback is not None and not self.training.progress.is_amid_round:
+            self._begin_step(is_loaded=False)
         if self.training.dropper is not None:
-            self.training.dropper.after_update()
+            self.training.dropper.after_update(is_amid_step=self.training.progress.is_amid_round)
 
     def _spoiled_by_update(self, optimizer: Any, weight: torch.Tensor) -> Incident:
         gradient = weight.grad
@@ -451,6 +503,7 @@ class Watch:
             weight.grad is not None or self._weights.is_tracked(weight)
         )
         if is_trained and not self._weights.awaits_optimizer(weight):
+            self._updater = _BY_HAND
             if self.after_closure() and self.training.dropper is not None:
                 self.training.dropper.hold(self._weights.alive())
             self._is_updating_by_hand = True
@@ -472,11 +525,3 @@ class Watch:
             # Unless a backward pass waits for its update, this is the end of the last step.
             incident.step -= not self._passes_since_update
             self.training.investigate(incident)
-
-
-def _ids_in_chain(error: BaseException | None) -> set[int]:
-    ids: set[int] = set()
-    while error is not None and id(error) not in ids:
-        ids.add(id(error))
-        error = error.__cause__ or error.__context__
-    return ids

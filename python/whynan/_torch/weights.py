@@ -20,8 +20,9 @@ _SURVEY_INTERVAL = 1024
 
 
 class Weights:
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        """`on_news` is called for each new module and optimizer."""
+    def __init__(self, on_news: Callable[[], None], on_loss: Callable[[Layout], None]) -> None:
+        """`on_news` is called for a new module or optimizer, and `on_loss` for a freed module."""
+        self._on_loss = on_loss
         self.is_sharded = False
         # They lie on an accelerator, in a type that an ordinary update does not overflow.
         self.can_wait = False
@@ -49,7 +50,7 @@ class Weights:
             self._is_stale |= layout.has_weights
             self.is_sharded = self.is_sharded or sharding.is_sharded(module)
             self._on_news()
-            weakref.finalize(module, _forget, key, self._layouts, self._sites).atexit = False
+            weakref.finalize(module, _forget, weakref.ref(self), key).atexit = False
         return layout
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
@@ -149,7 +150,13 @@ class Weights:
         )
 
     def let_go(self) -> None:
-        self._tracked, self._is_stale = [], True
+        self._tracked, self._is_stale, self._ruins = [], True, Ruins()
+
+    def forget_model(self, key: int) -> None:
+        layout = self._layouts.pop(key, None)
+        self._sites.pop(key, None)
+        if layout is not None:
+            self._on_loss(layout)
 
     def forget_models(self) -> None:
         self._layouts.clear()
@@ -214,9 +221,10 @@ class Weights:
             yield from parameters_of(optimizer)
 
 
-def _forget(key: int, *tables: dict[int, Any]) -> None:
-    for table in tables:
-        table.pop(key, None)
+def _forget(weak: weakref.ref[Weights], key: int) -> None:
+    weights = weak()
+    if weights is not None:
+        weights.forget_model(key)
 
 
 def _spoilage(weight: torch.Tensor, peak: float) -> int:
