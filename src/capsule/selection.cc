@@ -6,6 +6,7 @@
 #include <deque>
 #include <set>
 
+#include "blame/ancestry.h"
 #include "blame/harm.h"
 #include "numeric/dtype.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 // Only the origin may take a capsule beyond this.
 constexpr std::uint64_t kUsualSize = std::uint64_t{64} << 20;
+// Unlike a copy of an activation, one of a weight adds to the memory that the job holds for good.
+constexpr std::uint64_t kUsualWeights = std::uint64_t{4} << 20;
 constexpr std::size_t kMostLeadingOps = 8;
 
 class Chooser {
@@ -22,11 +25,17 @@ class Chooser {
 
   bool add(OpId id, std::uint64_t limit) {
     std::uint64_t bytes = bytes_;
+    std::uint64_t weights = weight_bytes_;
     for (const Operand& input : trace_.op(id).inputs) {
+      if (values_.contains(input.value)) continue;
       const Value& value = trace_.value(input);
-      if (!values_.contains(input.value)) bytes += value.stats.count * size_of(value.dtype);
+      const std::uint64_t size = value.stats.count * size_of(value.dtype);
+      const Value& source = trace_.value(blame::before_moves(trace_, input.value));
+      bytes += size;
+      if (!ops_.empty() && source.provenance == Provenance::kParameter) weights += size;
     }
-    if (bytes > limit) return false;
+    if (bytes > limit || weights > kUsualWeights) return false;
+    weight_bytes_ = weights;
     for (const Operand& input : trace_.op(id).inputs) values_.insert(input.value);
     bytes_ = bytes;
     ops_.insert(id);
@@ -53,6 +62,7 @@ class Chooser {
   std::set<OpId> ops_;
   std::set<ValueId> values_;
   std::uint64_t bytes_ = 0;
+  std::uint64_t weight_bytes_ = 0;  // Without those of the first op.
 };
 
 bool is_named_in(const ReportData& report, const Source& source) {

@@ -70,6 +70,15 @@ TEST(CapsuleSelection, LeavesOutWhatIsTooLarge) {
   EXPECT_THAT(select_ops(trace, {}, {}).ops, IsEmpty());
 }
 
+TEST(CapsuleSelection, OnlyTheOriginBringsALargeWeight) {
+  Trace trace = log_of_zero();
+  Value& input = trace.values[trace.op(1).inputs[0].value];
+  input = {.provenance = Provenance::kData, .stats = {.count = std::int64_t{1} << 21}};
+  EXPECT_THAT(select_ops(trace, {}, {}).ops, ElementsAre(1, 2, 4));
+  input.provenance = Provenance::kParameter;
+  EXPECT_THAT(select_ops(trace, {}, {}).ops, ElementsAre(2, 4));
+}
+
 TEST(CapsuleComparison, TheSameResultKeepsTheDiagnosis) {
   const Capsule capsule = example();
   std::vector<OpResult> results = saved_results(capsule);
