@@ -42,7 +42,7 @@ tasks.SimAM = SimAM
 layers = {
     "nc": 2,
     "backbone": [*([-1, 1, "Conv", [8, 3, 2]] for _ in range(5)), [-1, 1, "SimAM", []]],
-    "head": [[[3, 5], 1, "Detect", ["nc"]]],
+    "head": [[[2, 5], 1, "Detect", ["nc"]]],
 }
 Path("tiny.yaml").write_text(yaml.safe_dump(layers))
 Path("data.yaml").write_text(yaml.safe_dump(write_dataset(Path("squares").resolve())))
