@@ -59,7 +59,14 @@ void add_later_places(Finding& group, const Finding& other) {
   for (const Place& place : other.where) {
     const bool is_occurrence = &place == &other.where.front() || place.note == kAgain;
     const auto listed = std::ranges::count(group.where, kAgain, &Place::note);
-    if (!is_occurrence || std::cmp_greater_equal(listed, kMostLaterPlaces)) continue;
+    // Several failures may go back to one earlier step.
+    const bool is_known = place.step && std::ranges::any_of(group.where, [&](const Place& known) {
+                            const bool counts =
+                                &known == &group.where.front() || known.note == kAgain;
+                            return counts && std::tie(known.step, known.sample, known.rank) ==
+                                                 std::tie(place.step, place.sample, place.rank);
+                          });
+    if (!is_occurrence || is_known || std::cmp_greater_equal(listed, kMostLaterPlaces)) continue;
     group.where.push_back({.sample = place.sample,
                            .step = place.step,
                            .epoch = place.epoch,

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -25,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import whynan
 from conftest import assert_finding, fit, network, regression
-from whynan._guard import child, signals, time_limit
+from whynan._guard import child, effects, signals, time_limit
 from whynan._torch.gradients import GradientCheck
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -292,3 +293,15 @@ def test_a_timeout_that_strikes_inside_the_watch_is_the_scripts(monkeypatch):
     monkeypatch.setattr(GradientCheck, "check_loss", lambda *_: signal.raise_signal(signal.SIGUSR1))
     with handling(signal.SIGUSR1, time_out), pytest.raises(TimeoutError), whynan.watch():
         fit(network(), [regression()])
+
+
+def test_the_search_for_open_files_keeps_nothing_alive():
+    tensor = torch.ones(1)
+    weak = weakref.ref(tensor)
+    gc.disable()
+    try:
+        effects.streams_open_for_writing()
+        del tensor
+        assert weak() is None
+    finally:
+        gc.enable()

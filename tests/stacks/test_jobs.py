@@ -70,3 +70,5 @@ def test_the_fault_of_a_job_is_named(job, tmp_path):
     assert (cause["role"], cause["rule"]) == ("cause", rule), done.stderr
     assert {key: place.get(key) for key in expected} == expected, done.stderr
     assert text in linecache.getline(place["file"], place["line"]), done.stderr
+    steps = [each["step"] for each in cause["where"] if each.get("note") == "again"]
+    assert place["step"] not in steps, done.stderr

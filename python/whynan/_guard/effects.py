@@ -62,6 +62,7 @@ def streams_open_for_writing() -> list[object]:
     objects = [sys.stdout, sys.stderr, *gc.get_objects()]
     kinds = {kind for kind in set(map(type, objects)) if _STREAM in kind.__mro__} - {io.BytesIO}
     found = {id(each): each for each in objects if type(each) in kinds}
+    objects.clear()  # Before Python 3.11 this frame is among them, and would keep them all alive.
     return [each for each in found.values() if _is_writable(each)]
 
 
