@@ -7,7 +7,7 @@ IN_PARALLEL := --numprocesses $(JOBS) --dist loadfile
 PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 CXX_FILES = $(shell find include src bindings tests -name '*.cc' -o -name '*.h')
 TYPED := $(wildcard python examples bench scripts)
-# The folders of the two environments of `make test-stacks`, which take 6 GB each.
+# The folders of the two environments of `make test-stacks`, which take 7 and 5 GB.
 NEWEST ?= build/env-newest
 OLDEST ?= build/env-oldest
 # With bytecode kept, each process that a test starts saves many seconds of imports.
