@@ -60,6 +60,7 @@ def resident(figure: str) -> int:
 def main() -> None:
     shape, fault = sys.argv[1:]
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # It imports much of torch.
     start = resident("VmRSS")
     atexit.register(lambda: print(start, resident("VmHWM")))

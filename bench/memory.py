@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from rows import pinned, print_row
+from rows import print_row, ratios
 
+# The gaps in the heap, and so the peak of a job, differ from one run to the next.
+ROUNDS = 3
 SHAPES = ("activations", "weights", "both", "logits", "checkpointed")
 RULES = {"loss": "domain/log-of-zero", "gradient": "gradient/singular"}
 
@@ -35,8 +38,7 @@ def peaks_of(shape: str, fault: str) -> tuple[int, int]:
 def main() -> None:
     for shape in SHAPES:
         for fault in RULES:
-            with pinned(1):
-                plain, watched = peaks_of(shape, fault)
-            note = f"a plain run takes {plain >> 20} MB"
+            plain, watched = zip(*(peaks_of(shape, fault) for _ in range(ROUNDS)))
+            note = f"a plain run takes {statistics.median_low(plain) >> 20} MB"
             label = f"peak of a diagnosis: {shape}, bad {fault}"
-            print_row(label, [watched / plain], at_most=1.2, note=note)
+            print_row(label, ratios(watched, plain), at_most=1.2, note=note)
