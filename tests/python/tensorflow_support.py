@@ -1,9 +1,12 @@
 """Small data and models for the tests of the TensorFlow adapter."""
 
+import random
+
 import keras
 import numpy as np
 import tensorflow as tf
 
+import whynan
 from conftest import assert_cause
 
 BATCH = 8
@@ -43,7 +46,8 @@ def tape_loop(model, batches, loss_of=keras.losses.MeanSquaredError(), wrap=tf.f
     def step(inputs, targets):
         with tf.GradientTape() as tape:
             loss = loss_of(targets, model(inputs, training=True))
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
 
     for batch in batches:
         step(*batch)
@@ -94,6 +98,37 @@ STYLES = {
     "session": session_loop,
     "session-resource": lambda *data: session_loop(*data, is_resource=True),
 }
+
+
+def spoiled_table(sample=27):
+    inputs, targets = table()
+    inputs[sample, 2] = np.nan
+    return inputs, targets
+
+
+def assert_identical(weights, others):
+    assert [each.tobytes() for each in weights] == [each.tobytes() for each in others]
+
+
+def report_of(train, capfd):
+    """Under `report`, `train` prints, returns and draws what it does in a plain run."""
+    __tracebackhide__ = True
+
+    def outcome():
+        keras.utils.set_random_seed(0)
+        results = [np.asarray(each).tobytes() for each in train()]
+        draws = random.random(), np.random.rand(), float(tf.random.normal(()))
+        return results, draws, capfd.readouterr().out
+
+    capfd.readouterr()
+    plain = outcome()
+    with whynan.watch("report") as watched:
+        assert outcome() == plain
+    return watched.report
+
+
+def causes_in(report):
+    return [(f["rule"], f["where"][0]["step"]) for f in report.findings if f["role"] != "warning"]
 
 
 def assert_cured(train, rule, **expected):

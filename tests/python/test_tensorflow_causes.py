@@ -283,9 +283,9 @@ def test_a_batch_of_one_is_cured_by_another_sample():
 
 
 def test_a_variable_that_is_collected_during_a_step_is_no_fault():
-    hooks = Hooks(pytest.fail)
+    hooks = Hooks(pytest.fail, pytest.fail)
     try:
-        store, variable = EagerStore(hooks), tf.Variable(1.0)
+        store, variable = EagerStore(hooks, lambda key: None), tf.Variable(1.0)
         key = variable.handle._id
         assert key in store
         del variable

@@ -11,10 +11,12 @@ from tensorflow_support import (
     BATCH,
     STYLES,
     assert_cured,
+    assert_identical,
     batches_of,
     dense_network,
     eager,
     keras_fit,
+    spoiled_table,
     table,
     tape_loop,
 )
@@ -23,16 +25,6 @@ from whynan._tensorflow import subject
 BAD_SAMPLE, BAD_STEP = 27, 3
 SLOW = ("fit-eager", "xla", "session-resource")
 EVERY_STYLE = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in STYLES]
-
-
-def spoiled_table():
-    inputs, targets = table()
-    inputs[BAD_SAMPLE, 2] = np.nan
-    return inputs, targets
-
-
-def assert_identical(weights, others):
-    assert [each.tobytes() for each in weights] == [each.tobytes() for each in others]
 
 
 @pytest.mark.parametrize("style", EVERY_STYLE)
@@ -77,6 +69,42 @@ def test_skip_undoes_an_eager_step(with_options):
     with_options(on_nan="skip")
     with whynan.watch():
         assert_identical(train(*spoiled_table()), plain)
+
+
+@pytest.mark.parametrize("wrap", [tf.function, eager])
+@pytest.mark.parametrize("bad_half", [0, 1])
+def test_skip_drops_both_halves_of_a_step(wrap, bad_half, with_options):
+    def train(shifts):
+        weights = tf.Variable(1.0), tf.Variable(2.0)
+
+        @wrap
+        def half(turn, shift):
+            with tf.GradientTape() as tape:
+                loss = tf.sqrt(weights[0] * weights[1] + shift)
+            weights[turn].assign_sub(0.1 * tape.gradient(loss, weights[turn]))
+
+        for shift in shifts:
+            for turn in (0, 1):
+                half(turn, tf.constant(shift if turn == bad_half else 1.0))
+        return weights
+
+    plain = train([1.0, 2.0, 3.0])
+    with_options(on_nan="skip")
+    with whynan.watch():
+        weights = train([1.0, 2.0, -9.0, 3.0])
+    assert_identical(*([each.numpy() for each in pair] for pair in (weights, plain)))
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_skip_says_what_it_did_not_put_back(is_noisy, with_options):
+    def loss_of(targets, outputs):
+        return tf.reduce_mean(outputs * (tf.random.normal(()) if is_noisy else targets))
+
+    with_options(on_nan="skip")
+    with whynan.watch() as watched:
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        tape_loop(model, batches_of(*spoiled_table()), loss_of)
+    assert ("the generators of `tf.random` ops" in str(watched.report)) == is_noisy
 
 
 def test_a_skipped_step_does_not_reach_the_callbacks(with_options):

@@ -98,9 +98,13 @@ class Guard:
         except RefusedError:
             return _core.Trial(is_refused=True)
 
-    def _refuse_if_late(self) -> None:
+    def refuse_if_urgent(self) -> None:
+        """For a long experiment that runs none of the user's code."""
         if self._signals.is_urgent():
             raise RefusedError("the script got a signal, which could wait no longer")
+
+    def _refuse_if_late(self) -> None:
+        self.refuse_if_urgent()
         self._refuse_if_given_up()
 
     def _refuse_if_given_up(self) -> None:

@@ -7,7 +7,7 @@ import re
 from types import FrameType
 
 # An import that is cut short stays so, and compilers of kernels need their caches and their tools.
-_LEFT_ALONE = re.compile(r"^<frozen importlib|/(triton|numba|_inductor|autograph)/")
+_LEFT_ALONE = re.compile(r"^<frozen importlib|/(triton|numba|_inductor|autograph/pyct)/")
 _GUARD = os.path.join(os.path.dirname(__file__), "__init__.py")
 
 

@@ -8,11 +8,14 @@ op on copies, as often as the core asks.
 
 from __future__ import annotations
 
-from whynan._adapter import Adapter, Host
+from whynan._adapter import Adapter, Host, require_version
 
 
 def attach(host: Host) -> Adapter:
     # Imported late, so that `op_table` can be read without TensorFlow.
+    import tensorflow as tf
+
+    require_version("TensorFlow", tf.__version__, oldest=(2, 15))
     from whynan._tensorflow.adapter import TensorFlowAdapter
 
     return TensorFlowAdapter(host)

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import json
-import warnings
 from contextlib import nullcontext, suppress
-
-import tensorflow as tf
 
 from whynan import _bad_batch, _core
 from whynan._adapter import Host
-from whynan._announcements import announce_fault, announce_warning, describe_fault
+from whynan._announcements import announce_fault, announce_missing_hook, announce_warning
 from whynan._boot.facts import describe_error, encodable
-from whynan._capsule.staging import investigate
 from whynan._core import Damage, Harm
-from whynan._failures import Skips
-from whynan._tensorflow import marking, private
+from whynan._failures import Causes, Skips
+from whynan._guard.signals import is_from_signal_handler
+from whynan._shown_warnings import warnings_silenced
+from whynan._tensorflow import marking, private, user_code
+from whynan._tensorflow.diagnosis import Diagnosis
 from whynan._tensorflow.hooks import Hooks
 from whynan._tensorflow.keras_hooks import KerasHooks
 from whynan._tensorflow.recorder import Recorder
 from whynan._tensorflow.sessions import Sessions
-from whynan._tensorflow.state import save_state
-from whynan._tensorflow.subject import Subject
-from whynan._tensorflow.watch import Incident, Watch
+from whynan._tensorflow.state import lasting_effects_of, save_state
+from whynan._tensorflow.step import Incident, Step
+from whynan._tensorflow.watch import Watch
 
-# For the records behind a batch, when the training ends anyway and when it is to go on.
+# For the records behind a batch: of the failure that matters most, and of those in passing.
 _SECONDS_TO_SEARCH = 60.0
 _SECONDS_TO_SEARCH_IN_PASSING = 5.0
-_CUT_OFF = "the process ended during the diagnosis, as it does when memory runs out"
+_MOST_WARNINGS = 4
 
 
 class _Concluded(BaseException):
@@ -39,13 +38,16 @@ class TensorFlowAdapter:
         self._host = host
         self._options = host.options
         self._skips = Skips() if self._options.on_nan == "skip" else None
+        self._causes = Causes() if self._options.on_nan == "report" else None
         self._findings = _core.Report()
         self._has_stopped = False
         self._has_ended = False
         self._fault = ""
-        self._hooks = hooks = Hooks(self._on_fault)
-        self._watch = watch = Watch(self._investigate, self._on_good_step, self._warn)
-        watch.keeps_calm_state = bool(self._options.state_path)
+        self._excused: set[tuple[object, object]] = set()
+        self._saved_state = ""
+        self._not_put_back: set[str] = set()
+        self._hooks = hooks = Hooks(self._on_fault, self._on_missing_hook)
+        self._watch = watch = Watch(self._options, self._investigate, self._end_streak, self._warn)
         try:
             marking.install(hooks)
             self._recorder = Recorder(hooks, watch)
@@ -57,89 +59,100 @@ class TensorFlowAdapter:
 
     def finish(self, error: BaseException | None) -> _core.Report:
         self._hooks.remove()
-        self._has_ended = True
+        self._has_ended = self._watch.has_ended = True
         if not self._has_stopped and not self._fault:
             try:
                 self._watch.explain(error)
                 self._recorder.close()
+                self._watch.evaluations.end()
             except _Concluded:
                 pass
             except Exception as fault:
                 self._on_fault(fault)
+        self._recorder.release()
+        self._watch.release()
         return self._report()
 
     def _investigate(self, incident: Incident) -> None:
-        with self._hooks.lock, private.aside(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            found, harm = self._diagnose(incident)
-            if found is not None and found.verdict != "failing":
-                self._add(found)
+        with self._hooks.lock:
+            if not self._needs_diagnosis(incident):
                 return
-            found = found or _core.Report()
-            step = incident.step
-            if self._skips is None or incident.error is not None or self._has_ended:
-                self._findings = _core.merge_parts([self._findings, found])
-            elif self._skips.add(found, step.number or 0, _damage_of(harm)):
-                step.is_dropped = bool(step.trained)
-                self._publish()
-                return
-            self._has_stopped, self._hooks.is_on = True, False
-            self._publish()
-            self._put_back(incident, found)
+            with user_code.guarded(), private.aside(), warnings_silenced():
+                if self._goes_on_after(incident):
+                    return
         if self._has_ended:
             raise _Concluded
         self._host.stop(self._report())
 
-    def _diagnose(self, incident: Incident) -> tuple[_core.Report | None, Harm]:
-        """No report for a bad step that there is no time to trace."""
-        skips, history = self._skips, self._watch.history
-        if skips is not None and incident.is_certain and not skips.budget.has_time:
-            return None, Harm.LOSS
-        seconds = _SECONDS_TO_SEARCH if skips is None else _SECONDS_TO_SEARCH_IN_PASSING
-        subject = Subject(incident, self._watch, seconds)
+    def _needs_diagnosis(self, incident: Incident) -> bool:
+        if incident.excuse is not None:
+            key = (incident.excuse, incident.step.site)
+            is_new = key not in self._excused and len(self._excused) < _MOST_WARNINGS
+            self._excused.add(key)
+            return is_new
+        causes = self._causes
+        if causes is None or self._has_ended:
+            return True
+        return causes.is_worth_tracing() or (
+            bool(incident.spoiled) and causes.is_worth_tracing(spoils_the_model=True)
+        )
 
-        def without_repeat(why: str) -> _core.Report:
-            return _core.investigate(lambda _: _core.Trace(gaps=[why]), subject.sighting, history)
-
-        if incident.is_certain:
-            self._host.publish(_core.merge_parts([without_repeat(_CUT_OFF), self._report()]))
-        try:
-            with nullcontext() if skips is None else skips.budget.tracing():
-                found = _core.Report()
-                if subject.look_closer():
-                    found = investigate(
-                        subject.run, subject.sighting, history, "tensorflow", subject.attempt
-                    )
-        except (MemoryError, tf.errors.ResourceExhaustedError):
-            found = without_repeat("memory is too short to repeat the step")
-        except Exception as fault:
-            if not incident.is_certain:
-                raise
-            found = without_repeat(f"whynan had a fault of its own: {describe_fault(fault)}")
-        if found.verdict == "failing":
-            _core.add_optimizer_count(found, subject.sighting.step, subject.optimizer_count)
-            _bad_batch.keep(subject.batch_as_given)
-        return found, subject.sighting.harm
-
-    def _put_back(self, incident: Incident, found: _core.Report) -> None:
-        """A graph has made its update by the time that anything can be seen."""
-        step, path = incident.step, self._options.state_path
-        with suppress(RuntimeError):  # The session is closed.
+    def _goes_on_after(self, incident: Incident) -> bool:
+        step, skips, causes = incident.step, self._skips, self._causes
+        is_in_passing = skips is not None or self._watch.aftermath.has_had_failure
+        seconds = _SECONDS_TO_SEARCH_IN_PASSING if is_in_passing else _SECONDS_TO_SEARCH
+        diagnosis = Diagnosis(incident, self._watch, seconds)
+        found = self._diagnose(incident, diagnosis)
+        if found is not None and found.verdict != "failing":
+            self._add(found)
+            return True
+        found = found or _core.Report()
+        step.has_failed = step.is_traced = True
+        damage = _damage_of(incident, diagnosis.subject.sighting.harm)
+        if causes is not None:
+            causes.add(found, step.number or 0, damage, is_quiet=self._has_ended)
+            self._watch.go_on_after(step, are_weights_at_fault=_has_diverged(found))
+        elif skips is None or damage is None or self._has_ended:
+            self._findings = _core.merge_parts([self._findings, found])
+        elif skips.add(found, step.number or 0, damage):
+            step.is_dropped = bool(step.trained)
+            self._not_put_back.update(lasting_effects_of(step) if step.trained else ())
+            self._publish()
+            return True
+        if causes is None:
+            self._has_stopped, self._hooks.is_on = True, False
+            _bad_batch.keep(diagnosis.subject.batch_as_given)
+            # A graph has made its update by the time that anything can be seen.
             step.store.write(step.variables)
-        if not path:
-            return
-        rules = [finding["rule"] for finding in json.loads(found.to_json())["findings"]]
-        has_diverged = any(rule.startswith("divergence/") for rule in rules)
-        good = self._watch.before_blow_up(step) if has_diverged else step
+        self._publish()
+        if self._options.state_path:
+            self._save_state(self._watch.before_blow_up(step) if _has_diverged(found) else step)
+        return causes is not None
+
+    def _diagnose(self, incident: Incident, diagnosis: Diagnosis) -> _core.Report | None:
+        """None for a bad step that there is no time to trace."""
+        if incident.is_certain:
+            if self._skips is not None and not self._skips.budget.has_time:
+                return None
+            self._host.publish(_core.merge_parts([diagnosis.without_repeat(), self._report()]))
+        log = self._causes if self._skips is None else self._skips
+        with nullcontext() if log is None else log.budget.tracing():
+            return diagnosis.run()
+
+    def _save_state(self, good: Step) -> None:
         try:
-            done = save_state(path, good, self._watch.model)
+            done = save_state(self._options.state_path, good, self._watch.model)
         except Exception as fault:
             done = f"not saved: {describe_error(fault)}"
-        self._findings.remark("state", encodable(done))
+        if not (self._saved_state and done.startswith("not saved")):
+            self._saved_state = encodable(done)
+        self._publish()
 
-    def _on_good_step(self) -> None:
+    def _end_streak(self) -> None:
         if self._skips is not None:
             self._skips.count_good_step()
+        if self._causes is not None:
+            self._causes.end_streak()
 
     def _add(self, found: _core.Report) -> None:
         self._findings = _core.merge_parts([self._findings, found])
@@ -149,9 +162,13 @@ class TensorFlowAdapter:
         announce_warning(warning)
         self._add(warning)
 
+    def _on_missing_hook(self, what: str, why: str) -> None:
+        announce_missing_hook(what, why)
+        self._findings.skip(what, why, unchecked=True)
+
     def _on_fault(self, fault: Exception) -> None:
-        if self._has_stopped:
-            raise fault  # The host's own way of stopping the script.
+        if self._has_stopped or is_from_signal_handler(fault):
+            raise fault  # The host's way of stopping the script, or the script's own.
         self._hooks.is_on = False
         self._fault = announce_fault(fault)
         with suppress(Exception):
@@ -161,12 +178,19 @@ class TensorFlowAdapter:
         self._host.publish(self._report())
 
     def _report(self) -> _core.Report:
-        watch, parts = self._watch, [self._findings]
+        watch = self._watch
+        parts = (
+            [self._findings] if self._causes is None else [self._causes.report(), self._findings]
+        )
         if self._skips is not None:
             parts.append(self._skips.report(has_ended=self._has_ended))
         report = _core.merge_parts(parts)
+        if self._saved_state:
+            report.remark("state", self._saved_state)
+        if self._not_put_back:
+            report.remark("not put back", "; ".join(sorted(self._not_put_back)))
         report.steps = watch.steps_checked
-        report.evaluation_batches = watch.evaluation_batches
+        report.evaluation_batches = watch.evaluations.batches
         if watch.has_unseen_steps:
             why = "they ran eagerly in another thread than the first"
             report.skip("some training steps", why, unchecked=True)
@@ -177,6 +201,13 @@ class TensorFlowAdapter:
         return report
 
 
-def _damage_of(harm: Harm) -> Damage:
+def _damage_of(incident: Incident, harm: Harm) -> Damage | None:
     """The variables of a step are kept as it found them, so no damage lasts."""
+    if incident.error is not None:
+        return None
     return Damage.EVALUATION if harm is Harm.EVALUATION else Damage.STEP
+
+
+def _has_diverged(found: _core.Report) -> bool:
+    findings = json.loads(found.to_json())["findings"]
+    return any(finding["rule"].startswith("divergence/") for finding in findings)

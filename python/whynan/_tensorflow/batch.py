@@ -16,7 +16,7 @@ from whynan._sources import users_variables
 from whynan._tensorflow import private, tensors
 from whynan._tensorflow.identify import Match, Search, are_equal, rows_in_arrays
 from whynan._tensorflow.interpreter import CannotRepeatError
-from whynan._tensorflow.pipeline import Pipeline, elements, evaluated, flat_specs
+from whynan._tensorflow.pipeline import Pipeline, can_be_read_again, elements, evaluated, flat_specs
 from whynan._tensorflow.private import Tensor
 from whynan._tensorflow.program import Call, fetches_data, is_random
 from whynan._tensorflow.sites import is_plumbing
@@ -66,11 +66,25 @@ class Batch:
 
     def _other_sample(self) -> dict[Any, Tensor]:
         if self._dataset is not None and len(self.entries) == len(self.fields):
-            variant = evaluated(self._dataset._variant_tensor, self._step)
-            for other in islice(elements(variant, self._dataset), 2):
+            for other in islice(self._first_batches(), 2):
                 if not all(_are_the_same(other[i], self.drawn[i]) for i in self.entries):
                     return {entry: other[i] for i, entry in self.entries.items()}
         raise LookupError("no other sample is at hand")
+
+    def _first_batches(self) -> Iterator[list[Tensor]]:
+        """For a batch of one sample."""
+        if can_be_read_again(self._dataset):
+            yield from elements(evaluated(self._dataset._variant_tensor, self._step), self._dataset)
+            return
+        pipeline = Pipeline(self._dataset, self._step)
+        for record in pipeline.records():
+            parts = record.tensors
+            for stage in pipeline.on_samples:
+                parts = stage.call(parts).outputs
+            parts = [tf.expand_dims(each, 0) for each in parts]
+            for stage in pipeline.on_batches:
+                parts = stage.call(parts).outputs
+            yield parts
 
     def _link_to_dataset(self, step: Step) -> Any:
         for dataset, drawn in _drawn_batches(step):
@@ -138,7 +152,7 @@ def _agreed(found: Sequence[list[int] | None]) -> list[int]:
 
 def _fields_of(step: Step) -> dict[Any, Tensor]:
     """The inputs that agree with the largest in their first axis."""
-    used = _inputs_of_losses(step) - step.constants - step.carried
+    used = step.inputs_of_losses() - step.constants - step.carried
     found = {slot: item for slot, item in step.given.items() if slot in used}
     for key, items in _all_draws(step).items():
         if not is_random(key.type):
@@ -158,18 +172,6 @@ def _fields_of(step: Step) -> dict[Any, Tensor]:
         # Eager ops take shapes and axes, which look like a field of a small batch.
         return {e: x for e, x in fields.items() if x.shape.rank > 1 or is_drawn(x)}
     return fields
-
-
-def _inputs_of_losses(step: Step) -> set[Any]:
-    """An eager step also holds what the loop did with the batch before."""
-    program = step.program
-    needed = {slot for mark in program.marks for slot in mark.losses}
-    if not needed or any(isinstance(slot, str) for slot in needed):
-        return set(step.given)
-    for node in reversed(program.nodes):
-        if needed.intersection(node.outputs):
-            needed.update(node.inputs)
-    return needed
 
 
 def _all_draws(step: Step) -> dict[Any, list[Any]]:

@@ -120,6 +120,14 @@ def survey_of(function: Any) -> Survey:
     return surveys[function.name]
 
 
+def surveyed_twin(function: Any) -> Survey | None:
+    """The survey of a function whose twin has been running in its place."""
+    survey: Survey | None = getattr(getattr(function, "graph", None), _SURVEYS, {}).get(
+        getattr(function, "name", None)
+    )
+    return survey if survey is not None and "_twin" in vars(survey) else None
+
+
 def _writes(functions: Any) -> bool:
     inner = (op for each in functions for op in with_inner_operations(each.graph.get_operations()))
     return any(writes_variables(op.type) for op in inner)

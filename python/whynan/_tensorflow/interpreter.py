@@ -11,7 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from whynan._core import Provenance
-from whynan._tensorflow import private, variable_ops
+from whynan._guard import RefusedError
+from whynan._tensorflow import private, user_code, variable_ops
+from whynan._tensorflow.effects import PYTHON_CALLS, has_effects
 from whynan._tensorflow.private import Attributes, Tensor
 from whynan._tensorflow.program import (
     CALL,
@@ -114,6 +116,15 @@ class Interpreter:
     def compute(self, node: Node, inputs: list[Tensor], attributes: Attributes) -> list[Tensor]:
         if writes_variables(node.type) or reads_variables(node.type):
             return variable_ops.compute(node.type, inputs, attributes, len(node.outputs))
+        if node.type in PYTHON_CALLS:
+            try:
+                return user_code.call_python(node.type, inputs, attributes)
+            except RefusedError as refusal:
+                raise CannotRepeatError(
+                    f"a Python function cannot run again, as {refusal}"
+                ) from None
+        if has_effects(node.type):
+            raise CannotRepeatError(f"`{node.type}` has effects that cannot be undone")
         return private.run_op(node.type, inputs, attributes, len(node.outputs))
 
     def derived(self, mark: Mark, position: int, scope: Scope) -> None:
@@ -149,6 +160,7 @@ class Interpreter:
             for position, slot in enumerate(mark.gradients):
                 gradients.setdefault(slot, []).append((mark, position))
         for node in program.nodes:
+            user_code.refuse_if_late()
             if node.outputs and all(slot in scope for slot in node.outputs):
                 continue
             for slot, result in zip(node.outputs, self._visit(node, scope, draws)):
@@ -179,7 +191,7 @@ class Interpreter:
             return [self._cell(node.outputs[0])]
         if kind == "Const":
             return [self._constant(node)]
-        if kind in ("Placeholder", "NoOp") or (kind in _CHECKS and not self.runs_checks):
+        if kind in ("Placeholder", "NoOp", "Print") or (kind in _CHECKS and not self.runs_checks):
             return inputs[:1]
         if kind in ("Switch", "RefSwitch"):
             return [None, inputs[0]] if self._value(inputs[1]).tensor else [inputs[0], None]
@@ -226,6 +238,8 @@ class Interpreter:
     def _execute(self, node: Node, data: list[Datum]) -> list[Datum]:
         try:
             return self.execute(node, data)
+        except tf.errors.ResourceExhaustedError as error:
+            raise MemoryError(error.message) from None
         except tf.errors.OpError as error:
             self.outcome.failed = node
             if self.runs_checks or may_refuse(node.type):

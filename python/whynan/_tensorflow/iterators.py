@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, Callable
+from weakref import ref
 
 import tensorflow as tf
 
@@ -18,7 +19,11 @@ class Iterators:
     def __init__(self, hooks: Hooks, on_error: Callable[[Any, Exception], None]) -> None:
         self._hooks = hooks
         self._on_error = on_error
-        self._recent: dict[int, tuple[Any, Any]] = {}
+        self._recent: dict[int, tuple[ref[Any], Any]] = {}
+        with hooks.needed_for("the datasets behind the batches"):
+            self._install(hooks)
+
+    def _install(self, hooks: Hooks) -> None:
         owned, old = private.iterator_ops.OwnedIterator, private.dataset_ops.DatasetV1
         hooks.after(owned, "_create_iterator", lambda _, iterator, __: self._note(iterator, None))
         for name in ("_next_internal", "get_next_as_optional"):
@@ -33,7 +38,11 @@ class Iterators:
 
     def recent(self) -> list[tuple[Any, Any]]:
         """Each dataset with its last element, or an Optional of it; the latest first."""
-        return list(self._recent.values())[::-1]
+        found = [(weak(), element) for weak, element in list(self._recent.values())]
+        return [each for each in reversed(found) if each[0] is not None]
+
+    def release(self) -> None:
+        self._recent.clear()
 
     def _noting_the_batch(self, original: Function) -> Function:
         def take(iterator: Any) -> Any:
@@ -53,10 +62,12 @@ class Iterators:
         if dataset is None or not tf.executing_eagerly():
             return
         with self._hooks.lock:
-            _, earlier = self._recent.pop(id(dataset), (None, None))
-            self._recent[id(dataset)] = (dataset, earlier if element is None else element)
-            if len(self._recent) > _REMEMBERED:
-                del self._recent[next(iter(self._recent))]
+            recent, key = self._recent, id(dataset)
+            _, earlier = recent.pop(key, (None, None))
+            weak = ref(dataset, lambda _: recent.pop(key, None))
+            recent[key] = (weak, earlier if element is None else element)
+            for old in list(recent)[:-_REMEMBERED]:
+                recent.pop(old, None)
 
 
 def _note_in_graph(dataset: Any) -> None:

@@ -22,9 +22,11 @@ class _Attributes(tuple[Any, ...]):
 
 
 def install(hooks: Hooks) -> None:
-    hooks.after(tf.Graph, "_create_op_helper", _note_op)
-    hooks.after(private.gradients_util, "_GradientsHelper", _mark_graph_gradients)
-    hooks.wrap(private.execute, "record_gradient", _naming_the_op)
+    with hooks.needed_for("the lines that make a graph's ops"):
+        hooks.after(tf.Graph, "_create_op_helper", _note_op)
+        hooks.wrap(private.execute, "record_gradient", _naming_the_op)
+    with hooks.needed_for("the losses of `tf.gradients`"):
+        hooks.after(private.gradients_util, "_GradientsHelper", _mark_graph_gradients)
 
 
 def _note_op(_: None, graph: Any, op: Any, compute_device: bool = True) -> None:

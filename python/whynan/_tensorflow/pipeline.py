@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 import tensorflow as tf
 
 from whynan._boot.facts import encodable
-from whynan._tensorflow import private
+from whynan._guard import RefusedError
+from whynan._tensorflow import private, user_code
+from whynan._tensorflow.effects import any_effects_in
 from whynan._tensorflow.functions import Results, survey_of
-from whynan._tensorflow.interpreter import Interpreter
+from whynan._tensorflow.interpreter import Cell, Datum, Interpreter
 from whynan._tensorflow.private import Tensor
 from whynan._tensorflow.program import Program, nodes_in_order, program_of
 from whynan._tensorflow.step import Step
+from whynan._tensorflow.variables import Key
 
 # These choose and order the elements, and leave each as it is.
 _PASSES_ON = (
@@ -27,6 +31,9 @@ _MAPS = ("Map", "ParallelMap")
 _BATCHES = ("Batch", "ParallelBatch", "PaddedBatch")
 _OPENS = ("FlatMap", "Interleave", "ParallelInterleave")
 _STORES = ("TensorSlice", "Zip", "Range", "CsvDatasetV2", "Concatenate", "Options")
+# Each new iterator of these takes the next seeds, and so changes the epochs to come.
+_RESEEDED = ("Shuffle", "ShuffleAndRepeat", "Random")
+_WRITTEN = ("Cache", "Snapshot", "DataService", "DataServiceDatasetV2")
 
 
 @dataclass
@@ -45,6 +52,9 @@ class Stage:
         concrete = dataset._map_func.function
         self._function = concrete._inference_function
         self.captures = [evaluated(each, step) for each in concrete.captured_inputs]
+        self.has_effects = any_effects_in([concrete.graph])
+        self._step = outside_the_model(step)
+        self._cells: dict[Key, Cell] = {}
         mapped = dataset._map_func._func
         name = getattr(mapped, "__name__", type(mapped).__name__)
         self.name = "the map function" if name in ("<lambda>", "partial") else name
@@ -54,8 +64,21 @@ class Stage:
         return program_of(self._function)
 
     def call(self, inputs: Sequence[Tensor]) -> Results:
-        call_flat = private.atomic_function.AtomicFunction.call_flat
-        return survey_of(self._function).call(call_flat, [*inputs, *self.captures])
+        if not self.has_effects:
+            call_flat = private.atomic_function.AtomicFunction.call_flat
+            return survey_of(self._function).call(call_flat, [*inputs, *self.captures])
+        interpreter = Interpreter(self._step)
+        interpreter.cells, interpreter.runs_checks = self._cells, True
+        outputs = self.play(interpreter, [Datum(each) for each in inputs], None)
+        draws = {key: drawn for (key, turn), drawn in interpreter.spare_draws.items() if turn == 1}
+        return Results([each.tensor for each in outputs], draws=draws)
+
+    def play(self, interpreter: Interpreter, data: list[Datum], draws: Any) -> list[Datum]:
+        step = interpreter.step
+        keys = [each._id for each in self.captures if each._id in step.store]
+        step.variables.update(step.store.read(key for key in keys if key not in step.variables))
+        captures = [interpreter.take_in(None, each) for each in self.captures]
+        return interpreter.call(self.program, [*data, *captures], draws)
 
 
 class Pipeline:
@@ -76,26 +99,40 @@ class Pipeline:
 
     def records(self) -> Iterator[Record]:
         index = count()
-        for file, variant in self._parts():
+        for file, stored in self._parts():
             position = -1
             try:
-                for position, tensors in enumerate(elements(variant, self._source)):
+                for position, tensors in enumerate(stored):
                     yield Record(next(index), file, position, tensors)
             except tf.errors.OpError as error:
                 yield Record(next(index), file, position + 1, [], error)
 
-    def _parts(self) -> Iterator[tuple[str, Tensor]]:
+    def _parts(self) -> Iterator[tuple[str, Iterator[list[Tensor]]]]:
         if _kind_of(self._source) not in _OPENS:
-            yield "", evaluated(self._source._variant_tensor, self._step)
+            yield "", self._elements_of(self._source)
             return
-        opener, files = (
-            Stage(self._source, self._step),
-            _in_stored_order(self._source._input_dataset),
-        )
-        for element in elements(evaluated(files._variant_tensor, self._step), files):
+        if self._generated is not None:
+            yield "", ([tf.constant(part) for part in each] for each in self._generated)
+            return
+        opener = Stage(self._source, self._step)
+        if opener.has_effects:
+            raise LookupError("reading it again would change the job")
+        for element in self._elements_of(_in_stored_order(self._source._input_dataset)):
             is_path = element[0].dtype == tf.string and element[0].shape.rank == 0
             path = encodable(os.fsdecode(element[0].numpy())) if is_path else ""
-            yield path, opener.call(element).outputs[0]
+            yield path, elements(opener.call(element).outputs[0], self._source)
+
+    @cached_property
+    def _generated(self) -> list[list[Any]] | None:
+        try:
+            return user_code.generated(self._source)
+        except RefusedError as refusal:
+            raise LookupError(str(refusal)) from None
+
+    def _elements_of(self, dataset: Any) -> Iterator[list[Tensor]]:
+        if not can_be_read_again(dataset):
+            raise LookupError("reading it again would change the job")
+        return elements(evaluated(dataset._variant_tensor, self._step), dataset)
 
     def _maps_up_to(self, dataset: Any) -> tuple[list[Stage], Any]:
         stages: list[Stage] = []
@@ -103,6 +140,26 @@ class Pipeline:
             stages.insert(0, Stage(dataset, self._step))
             dataset = dataset._input_dataset
         return stages, dataset
+
+
+def outside_the_model(step: Step) -> Step:
+    return replace(step, variables=dict(step.variables), is_compiled=False)
+
+
+def can_be_read_again(dataset: Any, *, may_reshuffle: bool = False) -> bool:
+    """Whether another iterator leaves no trace. A graph's dataset is made anew, with its seeds."""
+    lineage = list(_lineage(dataset))
+    is_shared = private.is_eager(lineage[0]._variant_tensor) and not may_reshuffle
+    for each in lineage:
+        kind = _kind_of(each)
+        is_in_memory = kind == "Cache" and not tf.get_static_value(each._filename)
+        if (kind in _WRITTEN and (is_shared or not is_in_memory)) or (
+            kind in _RESEEDED and is_shared
+        ):
+            return False
+    return not any_effects_in(
+        wrapper.function.graph for each in lineage for wrapper in each._functions()
+    )
 
 
 def _unwrapped(dataset: Any) -> Any:

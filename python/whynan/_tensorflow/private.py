@@ -11,22 +11,27 @@ from typing import Any, Callable, TypeVar
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import session
-from tensorflow.python.data.ops import dataset_ops, iterator_ops
+from tensorflow.python.data.ops import dataset_ops, from_generator_op, iterator_ops
+from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_callbacks, op_def_library, op_def_registry, ops
-from tensorflow.python.ops import gradients_util, resource_variable_ops
+from tensorflow.python.ops import gradients_util, resource_variable_ops, script_ops
 from tensorflow.python.util import tf_stack
 
 __all__ = [
-    "atomic_function", "context", "dataset_ops", "execute", "gradients_util", "iterator_ops",
-    "op_callbacks", "ops", "record", "resource_variable_ops", "session", "structure",
+    "atomic_function", "context", "data_nest", "dataset_ops", "execute", "from_generator_op",
+    "gradients_util", "iterator_ops", "op_callbacks", "ops", "pywrap_tfe", "record",
+    "resource_variable_ops", "script_ops", "session", "structure",
 ]  # fmt: skip
 
 Tensor = Any
 Attributes = dict[str, Any]
 Kept = TypeVar("Kept")
+
+# Every eager op passes through one of these functions of `pywrap_tfe`.
+EXECUTORS = ("TFE_Py_FastPathExecute", "TFE_Py_Execute")
 
 _wrap_ops = getattr(pywrap_tfe, "TFE_ContextSetRunEagerOpAsFunction", lambda *_: None)
 _ARE_OPS_WRAPPED = getattr(context, "run_eager_op_as_function_enabled", lambda: True)()
@@ -53,11 +58,13 @@ def aside() -> Iterator[None]:
 @contextmanager
 def taping() -> Iterator[None]:
     """For a tape of whynan's own, inside `aside`."""
+    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
     pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
     try:
         yield
     finally:
-        pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+        if was_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 def kept_on(graph: Any, name: str, make: Callable[[], Kept]) -> Kept:

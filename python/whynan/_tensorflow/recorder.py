@@ -11,12 +11,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from whynan._core import Phase
 from whynan._patches import Function
 from whynan._tensorflow import private, tensors
-from whynan._tensorflow.functions import Results, Survey, survey_of
+from whynan._tensorflow.functions import Results, Survey, survey_of, surveyed_twin
 from whynan._tensorflow.hooks import Hooks
 from whynan._tensorflow.iterators import Iterators
 from whynan._tensorflow.marking import mark_for, mark_in_graph
@@ -35,15 +36,18 @@ from whynan._tensorflow.program import (
     writes_variables,
 )
 from whynan._tensorflow.sites import current_site
-from whynan._tensorflow.step import Step
-from whynan._tensorflow.variables import EagerStore
+from whynan._tensorflow.step import Optimizer, Step
+from whynan._tensorflow.variables import EagerStore, Key
 from whynan._tensorflow.watch import Watch
 
 # Beyond these, what runs outside a tape is an evaluation and no part of the next step.
 _MOST_LOOSE_OPS = 2000
-_MOST_LOOSE_ELEMENTS = 1 << 26
+_MOST_LOOSE_ELEMENTS = 1 << 23
 # Nor do gradients that are never applied make one long step.
-_MOST_UNAPPLIED_OPS = 100_000
+_MOST_UNAPPLIED_OPS = 20_000
+_MOST_UNAPPLIED_ELEMENTS = 1 << 22
+# Stands in for the value and the handle of a deleted variable.
+_DELETED = np.zeros((), np.float32)
 _STATEFUL_BUT_REPEATABLE = re.compile(r"CheckNumerics.*|Assert|EagerPyFunc|Empty|LookupTableFindV2")
 
 
@@ -55,7 +59,7 @@ class Recorder:
         self._hooks = hooks
         self._watch = watch
         self._iterators = Iterators(hooks, self._on_loading_error)
-        self._store = EagerStore(hooks)
+        self._store = EagerStore(hooks, self._forget)
         self._step: Step | None = None
         self._thread: int | None = None
         self._open_tapes = 0
@@ -63,17 +67,23 @@ class Recorder:
         self._by_attributes: dict[int, Node] = {}
         self._updated_at: int | None = None  # The last node that wrote a weight.
         self._held: dict[Slot, Tensor] = {}  # What the nodes after that one took in.
-        self._loose_ops = self._loose_elements = 0
+        self._loose_ops = self._loose_elements = self._largest_loose = self._elements = 0
+        self._are_gradients_finite = True
+        self._has_lost_lead_in = False
         self._last_scalar: Tensor | None = None  # Under a tape.
         self._last_outputs: set[Slot] = set()
 
-        hooks.wrap(private.atomic_function.AtomicFunction, "call_flat", self._calling)
-        hooks.before(tf.GradientTape, "_push_tape", self._on_tape_opened)
-        hooks.after(tf.GradientTape, "_pop_tape", self._on_tape_closed)
-        hooks.after(tf.GradientTape, "gradient", self._on_gradient)
-        hooks.before(private.ops, "raise_from_not_ok_status", self._on_refusal)
+        with hooks.needed_for("the calls of a `tf.function`"):
+            hooks.wrap(private.atomic_function.AtomicFunction, "call_flat", self._calling)
+        with hooks.needed_for("the losses of a `GradientTape`"):
+            hooks.after(tf.GradientTape, "gradient", self._on_gradient)
+        with hooks.needed_for("eager steps"):
+            hooks.before(tf.GradientTape, "_push_tape", self._on_tape_opened)
+            hooks.after(tf.GradientTape, "_pop_tape", self._on_tape_closed)
+        with hooks.needed_for("the errors of eager ops"):
+            hooks.before(private.ops, "raise_from_not_ok_status", self._on_refusal)
 
-    def on_update(self, optimizer: Any, rate: Any) -> None:
+    def on_update(self, optimizer: Optimizer, rate: Any) -> None:
         if self._is_recording and self._step is not None:
             self._step.optimizer, self._step.rate = optimizer, rate
 
@@ -87,6 +97,24 @@ class Recorder:
             self._adopt_bad_loss(step)
         if step is not None and step.trained:
             self._watch.finish(step)
+
+    def release(self) -> None:
+        self._step = self._last_scalar = None
+        self._held, self._by_attributes = {}, {}
+        self._iterators.release()
+
+    def _forget(self, key: Key) -> None:
+        """The collector calls this at any moment, so no dictionary may change its size."""
+        self._watch.forget(key)
+        step, held = self._step, self._held
+        if step is None or (key in step.given and self._updated_at is None):
+            return
+        self._has_lost_lead_in |= key in held
+        for each in (step.variables, step.given, held):
+            if key in each:
+                each[key] = _DELETED
+        if key in step.trained:
+            step.datasets, step.program.marks = [], []
 
     def _adopt_bad_loss(self, step: Step) -> None:
         """The loop may have looked at its loss, and left before it asked for the gradients."""
@@ -108,7 +136,13 @@ class Recorder:
         def call(function: Any, *args: Tensor) -> Any:
             found = hooks.tell(self._before_call, function, args)
             if found is None:
-                return call_flat(function, *args)
+                # After a fault, the random numbers must go on from where the twin has got to.
+                twin = (
+                    None if hooks.is_on or not tf.executing_eagerly() else surveyed_twin(function)
+                )
+                if twin is None:
+                    return call_flat(function, *args)
+                return twin.call(call_flat, args).outputs or None
             survey, step, node = found
             try:
                 with hooks.muted():
@@ -173,6 +207,7 @@ class Recorder:
             return
         self._makers.update(dict.fromkeys(node.outputs, len(step.program.nodes) - 1))
         if survey.derives:
+            self._are_gradients_finite &= not any(map(tensors.is_bad, results.outputs))
             self._watch.check_losses(step)
         elif survey.writes and not self._open_tapes and step.trained.intersection(node.inputs):
             self._note_update(step)
@@ -208,10 +243,12 @@ class Recorder:
             return
         last, lead_in, carried = self._step, [], set()
         if last is not None and self._updated_at is None:
-            if last.trained and len(last.program.nodes) < _MOST_UNAPPLIED_OPS:
+            if last.trained and self._can_accumulate(last):
                 return
+            last.is_applied = not last.trained
+            carried = set(self._makers) if last.trained else set()
         elif last is not None and self._updated_at is not None:
-            lead_in = last.program.nodes[self._updated_at + 1 :]
+            lead_in = [] if self._has_lost_lead_in else last.program.nodes[self._updated_at + 1 :]
             carried = {slot for slot, maker in self._makers.items() if maker <= self._updated_at}
         self.close()
         step = self._step = self._new_step(Program(lead_in))
@@ -222,7 +259,15 @@ class Recorder:
         step.carried = carried
         step.variables = self._store.read(self._store.keys())
         self._by_attributes, self._held, self._updated_at = {}, {}, None
-        self._loose_ops = self._loose_elements = 0
+        self._loose_ops = self._loose_elements = self._largest_loose = self._elements = 0
+        self._are_gradients_finite, self._has_lost_lead_in = True, False
+
+    def _can_accumulate(self, step: Step) -> bool:
+        """Whether the next pass joins it. Large batches with finite gradients are let go of."""
+        if step.has_failed and not step.is_dropped:
+            return False
+        is_heavy = self._elements > _MOST_UNAPPLIED_ELEMENTS and self._are_gradients_finite
+        return len(step.program.nodes) < _MOST_UNAPPLIED_OPS and (step.is_dropped or not is_heavy)
 
     def _stop_listening(self) -> None:
         if self._on_op in private.context.context().op_callbacks:
@@ -256,6 +301,7 @@ class Recorder:
             self._last_scalar, step.datasets = outputs[0], self._iterators.recent()
         if is_random(kind):
             step.draws[node] = list(outputs)
+            self._count(outputs[0], node)
         elif kind == "ReadVariableOp":
             step.variables.setdefault(taken[0], outputs[0])
         elif writes_variables(kind) or reads_variables(kind):
@@ -266,7 +312,8 @@ class Recorder:
         if not self._open_tapes and node.note.phase not in (Phase.BACKWARD, Phase.UPDATE):
             self._loose_ops += 1
             is_long = self._loose_ops > _MOST_LOOSE_OPS and self._updated_at is not None
-            if is_long or self._loose_elements > _MOST_LOOSE_ELEMENTS:
+            # The largest is most likely the batch, which the script holds too.
+            if is_long or self._loose_elements - self._largest_loose > _MOST_LOOSE_ELEMENTS:
                 self.close()
 
     def _add(self, step: Step, node: Node, inputs: Sequence[Tensor]) -> None:
@@ -275,12 +322,19 @@ class Recorder:
             maker = self._makers.get(slot)
             if maker is None and slot not in step.given:
                 step.given[slot] = tensor
-                if not self._open_tapes and node.note.phase is Phase.FORWARD:
-                    self._loose_elements += math.prod(tensor._shape_tuple())
+                if slot not in step.carried:
+                    self._count(tensor, node)
             if updated_at is not None and (maker is None or maker <= updated_at):
                 self._held[slot] = tensor
         self._makers.update(dict.fromkeys(node.outputs, len(step.program.nodes)))
         step.program.nodes.append(node)
+
+    def _count(self, kept: Tensor, node: Node) -> None:
+        elements = math.prod(kept._shape_tuple())
+        self._elements += elements
+        if not self._open_tapes and node.note.phase is Phase.FORWARD:
+            self._loose_elements += elements
+            self._largest_loose = max(self._largest_loose, elements)
 
     def _note_update(self, step: Step) -> None:
         self._updated_at, self._held = len(step.program.nodes) - 1, {}
@@ -311,6 +365,9 @@ class Recorder:
             step.program.marks.append(mark)
             step.trained.update(source._id for source in mark.sources)
             step.losses += losses
+            dense = [getattr(each, "values", each) for each in tf.nest.flatten(gradients)]
+            peaks = tensors.peaks([x for x in dense if x is not None and x.dtype.is_floating])
+            self._are_gradients_finite &= math.isfinite(sum(peaks))
             step.datasets, step.site = self._iterators.recent(), current_site()
             self._watch.check_losses(step)
 
@@ -337,6 +394,7 @@ class Recorder:
         # If the script catches the error and goes on, the op is no part of its step.
         failed = replace(step, program=Program(list(step.program.nodes), marks=step.program.marks))
         step.program.nodes.pop()
+        self._last_scalar = None
         self._watch.note_error(failed, tf.errors.InvalidArgumentError(None, None, error.message))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -18,9 +17,9 @@ from whynan._rewrite import Expression, NoLineError
 from whynan._tensorflow import op_table, tensors
 from whynan._tensorflow.batch import Batch
 from whynan._tensorflow.identify import are_equal
-from whynan._tensorflow.interpreter import Datum, Interpreter
+from whynan._tensorflow.interpreter import CannotRepeatError, Datum
 from whynan._tensorflow.notes import Note
-from whynan._tensorflow.pipeline import Pipeline, Record, Stage
+from whynan._tensorflow.pipeline import Pipeline, Record, Stage, outside_the_model
 from whynan._tensorflow.private import Tensor
 from whynan._tensorflow.program import Node
 from whynan._tensorflow.remedies import Attempt, RefusedError, Use
@@ -33,7 +32,7 @@ _GUESSES = {"div": OpClass.DIVIDE, "log": OpClass.LOG, "sqrt": OpClass.ROOT, "po
 
 class Loader(Tracer):
     def __init__(self, step: Step, experiment: _core.Experiment) -> None:
-        super().__init__(_outside_the_model(step), experiment)
+        super().__init__(outside_the_model(step), experiment)
         self.runs_checks = True
 
     def load(self, record: Record, row: int, stages: Sequence[Stage], draws: Any) -> list[Datum]:
@@ -61,7 +60,7 @@ class Loader(Tracer):
     def apply(self, stage: Stage, data: list[Datum], draws: Any = None) -> list[Datum]:
         first = len(self.ops)
         try:
-            return _call(self, stage, data, draws)
+            return stage.play(self, data, draws)
         finally:
             for op in self.ops[first:]:
                 op.phase, op.transform = Phase.DATA, stage.name
@@ -99,18 +98,6 @@ def _name_operands(op: _core.Op) -> None:
             op.inputs = operands
 
 
-def _outside_the_model(step: Step) -> Step:
-    return replace(step, variables=dict(step.variables), is_compiled=False)
-
-
-def _call(interpreter: Interpreter, stage: Stage, data: list[Datum], draws: Any) -> list[Datum]:
-    step = interpreter.step
-    keys = [each._id for each in stage.captures if each._id in step.store]
-    step.variables.update(step.store.read(key for key in keys if key not in step.variables))
-    captures = [interpreter.take_in(None, each) for each in stage.captures]
-    return interpreter.call(stage.program, [*data, *captures], draws)
-
-
 def reload(loader: Loader, batch: Batch) -> _core.Trace:
     """The draws of the run are gone. With a seed, it takes those that the search came upon."""
     pipeline, experiment = batch.pipeline, loader.experiment
@@ -125,7 +112,7 @@ def reload(loader: Loader, batch: Batch) -> _core.Trace:
         loaded = list(samples.values())
         if pipeline.on_batches and samples:
             loaded = [_load_batch(loader, pipeline, samples, batch.size)]
-    except tf.errors.OpError as error:
+    except (tf.errors.OpError, CannotRepeatError) as error:
         return _core.Trace(error=describe_failure(error))
 
     targets = []
@@ -189,13 +176,13 @@ def with_remedy(
         raise RefusedError
     stages = [*pipeline.on_samples, *pipeline.on_batches]
     left_out = [each for each in stages if statement is not None and _holds(each, statement)]
-    attempt = Attempt(_outside_the_model(step), experiment, {}, {}, uses)
+    attempt = Attempt(outside_the_model(step), experiment, {}, {}, uses)
 
     def through(stages: Sequence[Stage], parts: Any, draws: Sequence[Any]) -> list[Tensor]:
         data = [Datum(each) for each in parts]
         for stage, drawn in zip_longest(stages, draws):
             if stage not in left_out:
-                data = _call(attempt, stage, data, drawn)
+                data = stage.play(attempt, data, drawn)
         return [each.tensor for each in data]
 
     samples = {

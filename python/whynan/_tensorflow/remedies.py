@@ -146,11 +146,12 @@ class Attempt(Repeat):
 
     def _adds_optimizers_epsilon(self, node: Node, inputs: list[Datum]) -> bool:
         is_in_update = node.type == "AddV2" and node.note.phase is Phase.UPDATE
-        if "eps" not in self.experiment.optimizer_settings or not is_in_update:
+        optimizer = self.step.optimizer
+        if "eps" not in self.experiment.optimizer_settings or not (is_in_update and optimizer):
             return False
         term = inputs[1].tensor
         is_constant = inputs[1].provenance is Provenance.CONSTANT and term.dtype.is_floating
-        return is_constant and bool(tf.reduce_all(term == float(self.step.optimizer.epsilon)))
+        return is_constant and bool(tf.reduce_all(term == optimizer.settings["eps"]))
 
     def compute(self, node: Node, inputs: list[Tensor], attributes: Attributes) -> list[Tensor]:
         if self._widened_in is not None and not self.experiment.widen:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary, ref
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ from whynan._tensorflow.program import (
     writes_variables,
 )
 from whynan._tensorflow.sites import current_site
-from whynan._tensorflow.step import Step
+from whynan._tensorflow.step import Optimizer, Step
 from whynan._tensorflow.variables import Key, Values, Variable
 from whynan._tensorflow.watch import Watch
 
@@ -36,7 +36,7 @@ class SessionStore:
     """Uses only the ops that each variable came with, as the graph may be finalized."""
 
     def __init__(self, session: Any, run: Function) -> None:
-        self._session = proxy(session)
+        self._session = ref(session)
         self._graph = session.graph
         self._run = run
         self._known: dict[Key, tuple[Variable, Tensor]] = {}
@@ -51,20 +51,24 @@ class SessionStore:
     def read(self, keys: Iterable[Key]) -> Values:
         keys = list(keys)
         missing = [key for key in keys if key not in self._current]
+        session = self._session()
+        if missing and (session is None or session._closed):
+            return {}
         if missing:
             fetches = [self._look_up(key)[1] for key in missing]
             self._current.update(
-                zip(missing, self._run(self._session, None, [], fetches, {}, None, None))
+                zip(missing, self._run(session, None, [], fetches, {}, None, None))
             )
         return {key: self._current[key] for key in keys}
 
     def write(self, values: Mapping[Key, Any]) -> None:
         self.forget()
+        session = self._session()
+        if session is None or session._closed:
+            return
         for key, value in values.items():
             assign = self._first_user(key, ("Assign", "AssignVariableOp"))
-            self._run(
-                self._session, None, [assign], [], {assign.inputs[1].ref(): value}, None, None
-            )
+            self._run(session, None, [assign], [], {assign.inputs[1].ref(): value}, None, None)
 
     def forget(self) -> None:
         """What was read after one step serves the next, unless something wrote in between."""
@@ -134,11 +138,15 @@ class Sessions:
         self._watch = watch
         self._known: WeakKeyDictionary[Any, tuple[SessionStore, dict[Any, _Run]]]
         self._known = WeakKeyDictionary()
-        hooks.wrap(private.session.BaseSession, "_do_run", self._running)
-        hooks.wrap(tf.compat.v1.train.NanTensorHook, "after_run", self._unless_dropped)
+        with hooks.needed_for("the runs of a session"):
+            hooks.wrap(private.session.BaseSession, "_do_run", self._running)
+            if watch.drops_steps:
+                hooks.wrap(tf.compat.v1.train.NanTensorHook, "after_run", self._unless_dropped)
 
     def _unless_dropped(self, check: Function) -> Function:
-        return lambda *args: None if self._watch.has_just_dropped else check(*args)
+        return lambda *args, **named: (
+            None if self._watch.has_just_dropped else check(*args, **named)
+        )
 
     def _running(self, do_run: Function) -> Function:
         tell = self._hooks.tell
@@ -187,7 +195,7 @@ class Sessions:
         step.names = {slot: str(slot).removesuffix(":0") for slot in given}
         trainable = {key for key in variables if store.describe(key).is_trainable}
         step.trained = planned.sources.intersection(variables) or trainable
-        step.optimizer_name, step.is_conditional = planned.optimizer, planned.is_conditional
+        step.optimizer, step.is_conditional = Optimizer(planned.optimizer), planned.is_conditional
         step.is_applied = planned.writes
         step.datasets = datasets_of(session.graph)
         return planned, store, step

@@ -5,10 +5,32 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from whynan._core import Excuse
 from whynan._tensorflow.private import Tensor
 from whynan._tensorflow.program import Program, Slot
 from whynan._tensorflow.sites import Site
 from whynan._tensorflow.variables import Key, Store, Values
+
+# Keras's names for the settings that the core knows.
+_SETTINGS = {"epsilon": "eps", "momentum": "momentum"}
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """The optimizer itself would keep a deleted model alive."""
+
+    name: str
+    settings: dict[str, float] = field(default_factory=dict)  # By the core's names.
+    accumulation_steps: int = 1
+
+    @classmethod
+    def of(cls, optimizer: Any) -> Optimizer:
+        found = {name: getattr(optimizer, key, None) for key, name in _SETTINGS.items()}
+        return cls(
+            type(optimizer).__name__,
+            {name: float(item) for name, item in found.items() if isinstance(item, (int, float))},
+            getattr(optimizer, "gradient_accumulation_steps", 1) or 1,
+        )
 
 
 @dataclass
@@ -26,8 +48,7 @@ class Step:
 
     trained: set[Key] = field(default_factory=set)
     losses: list[Tensor] = field(default_factory=list)  # As far as they were seen.
-    optimizer: Any = None
-    optimizer_name: str = ""
+    optimizer: Optimizer | None = None
     rate: Any = None
 
     number: int | None = None  # None until it is known to train.
@@ -36,7 +57,42 @@ class Step:
     is_compiled: bool = False
     is_conditional: bool = False  # It may leave its update out, as under a loss scale.
     is_applied: bool = True  # False if it only works the gradients out, for a later run to apply.
-    is_dropped: bool = False  # It was bad, and is skipped.
+    has_failed: bool = False
+    is_traced: bool = False  # Its failure has a finding.
+    is_consequence: bool = False  # It has failed because an earlier step did.
+    has_spoiled_model: bool = False
+    is_dropped: bool = False  # It is skipped.
     fitted: list[Any] = field(default_factory=list)  # What `fit` was given as `x` and `y`.
     # The datasets that its batch may be from, each with what it last gave, where that is known.
     datasets: list[tuple[Any, Any]] = field(default_factory=list)
+
+    def used_variables(self) -> list[Key]:
+        """An eager step has the values of all variables, also of other models."""
+        known = [key for key in self.variables if key in self.store]
+        return [key for key in known if key in self.given or isinstance(key, str)]
+
+    def inputs_of_losses(self) -> set[Any]:
+        """An eager step also holds what the loop did with the batch before."""
+        needed = {slot for mark in self.program.marks for slot in mark.losses}
+        if not needed or any(isinstance(slot, str) for slot in needed):
+            return {*self.given, *self.used_variables()}
+        for node in reversed(self.program.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+        return needed
+
+
+@dataclass
+class Incident:
+    step: Step
+    has_bad_loss: bool = False
+    spoiled: list[Key] = field(default_factory=list)  # The variables that it made non-finite.
+    error: Exception | None = None
+    loss_scale: float | None = None  # Set when it has fallen too low to be the reason for a skip.
+    is_suspicion: bool = False  # A weight held NaN before the step, which may do no harm.
+    excuse: Excuse | None = None  # With one, it is worth a warning at most.
+
+    @property
+    def is_certain(self) -> bool:
+        """Otherwise it counts only if a repeat finds a cause."""
+        return bool(self.step.trained) and (self.has_bad_loss or bool(self.spoiled))

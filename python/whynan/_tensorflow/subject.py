@@ -22,12 +22,9 @@ from whynan._tensorflow.program import Call, fetches_data, may_refuse
 from whynan._tensorflow.remedies import Attempt, RefusedError, Use
 from whynan._tensorflow.sites import is_plumbing, source_of
 from whynan._tensorflow.spelling import changed_line
-from whynan._tensorflow.step import Step
+from whynan._tensorflow.step import Incident, Step
 from whynan._tensorflow.tracer import Repeat, Tracer, describe_failure
-from whynan._tensorflow.watch import Incident, Watch, rate_of
-
-# Keras's names for the settings that the core knows.
-_SETTINGS = {"epsilon": "eps", "momentum": "momentum"}
+from whynan._tensorflow.watch import Watch, rate_of
 
 
 class Subject:
@@ -82,9 +79,7 @@ class Subject:
         step = self._step
         for key, count in step.variables.items():
             if key in step.store and step.store.describe(key).is_step_count:
-                return int(count) // (
-                    getattr(step.optimizer, "gradient_accumulation_steps", 1) or 1
-                )
+                return int(count) // (step.optimizer.accumulation_steps if step.optimizer else 1)
         return 0
 
     def _sighting(self) -> _core.Sighting:
@@ -96,7 +91,8 @@ class Subject:
             loss_scale=incident.loss_scale,
             earlier_faults=earlier_faults(is_plumbing),
             environment=_environment(),
-            optimizer=type(step.optimizer).__name__ if step.optimizer else step.optimizer_name,
+            optimizer=step.optimizer.name if step.optimizer else "",
+            excuse=incident.excuse,
             optimizer_settings=_settings_of(step),
         )
         if incident.error is not None:
@@ -153,6 +149,8 @@ class Subject:
         )
         for dataset, _ in step.datasets:
             if [spec.dtype for spec in pipeline.flat_specs(dataset)] != types:
+                continue
+            if not pipeline.can_be_read_again(dataset, may_reshuffle=self._watch.has_ended):
                 continue
             try:
                 variant = pipeline.evaluated(dataset._variant_tensor, step)
@@ -282,9 +280,8 @@ def _trial_of(outcome: Outcome) -> _core.Trial:
 
 
 def _settings_of(step: Step) -> dict[str, float]:
-    found = {name: getattr(step.optimizer, key, None) for key, name in _SETTINGS.items()}
-    found["lr"] = rate_of(step)
-    return {name: float(item) for name, item in found.items() if isinstance(item, (int, float))}
+    settings, rate = step.optimizer.settings if step.optimizer else {}, rate_of(step)
+    return settings if rate is None else {**settings, "lr": rate}
 
 
 def _environment() -> dict[str, str]:

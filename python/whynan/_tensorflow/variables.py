@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Callable, Protocol
 from weakref import ref
 
 import tensorflow as tf
@@ -67,12 +67,14 @@ def handle_of(source: Any) -> Tensor | None:
 class EagerStore:
     """Ops name a variable by its handle alone."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, on_deleted: Callable[[Key], None]) -> None:
+        self._on_deleted = on_deleted
         # A `WeakValueDictionary` is written in Python, and each step asks for every variable.
         self._variables: dict[Key, ref[Any]] = {}
         self._known: dict[Key, Variable] = {}
-        base = private.resource_variable_ops.BaseResourceVariable
-        hooks.after(base, "__init__", lambda _, variable, *args, **kwargs: self._add(variable))
+        with hooks.needed_for("the variables"):
+            base = private.resource_variable_ops.BaseResourceVariable
+            hooks.after(base, "__init__", lambda _, variable, *args, **kwargs: self._add(variable))
         context = private.context.context_safe()
         self._may_miss_some = context is not None and context._initialized
 
@@ -126,9 +128,14 @@ class EagerStore:
     def _add(self, variable: Any) -> None:
         handle = getattr(variable, "_handle", None)
         if handle is not None and private.is_eager(handle):
-            key, variables = handle._id, self._variables
-            if key not in variables:
-                variables[key] = ref(variable, lambda _: variables.pop(key, None))
+            key = handle._id
+            if key not in self._variables:
+                self._variables[key] = ref(variable, lambda _: self._remove(key))
+
+    def _remove(self, key: Key) -> None:
+        self._variables.pop(key, None)
+        self._known.pop(key, None)
+        self._on_deleted(key)
 
     def _find(self, key: Key) -> Any:
         reference = self._variables.get(key)

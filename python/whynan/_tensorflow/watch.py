@@ -3,59 +3,56 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Callable
+from weakref import ref
 
 import numpy as np
 import tensorflow as tf
 
 from whynan import _core
 from whynan._growth import GrowthWatch
+from whynan._options import Options
 from whynan._tensorflow import private, tensors
-from whynan._tensorflow.step import Step
+from whynan._tensorflow.aftermath import Aftermath
+from whynan._tensorflow.evaluations import Evaluations
+from whynan._tensorflow.program import Mark
+from whynan._tensorflow.rounds import Rounds
+from whynan._tensorflow.step import Incident, Step
 from whynan._tensorflow.variables import Key, Values
 
 _CHECK_FAILED = " : Tensor had "
 
 
-@dataclass
-class Incident:
-    step: Step
-    has_bad_loss: bool = False
-    spoiled: list[Key] = field(default_factory=list)  # The variables that it made non-finite.
-    error: Exception | None = None
-    loss_scale: float | None = None  # Set when it has fallen too low to be the reason for a skip.
-    is_suspicion: bool = False  # A weight held NaN before the step, which may do no harm.
-
-    @property
-    def is_certain(self) -> bool:
-        """Otherwise it counts only if a repeat finds a cause."""
-        return bool(self.step.trained) and (self.has_bad_loss or bool(self.spoiled))
-
-
 class Watch:
     def __init__(
         self,
+        options: Options,
         investigate: Callable[[Incident], None],
-        on_good_step: Callable[[], None],
+        end_streak: Callable[[], None],
         warn: Callable[[_core.Report], None],
     ) -> None:
-        """`investigate` stops the training, or else marks a step that is to be dropped."""
+        """`investigate` stops the training, marks a step to be dropped, or calls `go_on_after`."""
         self.history = _core.History()
-        self.upset: Step | None = None
-        self.keeps_calm_state = False
+        self.aftermath = Aftermath()
+        self.evaluations = Evaluations(self._fail)
         self.epoch: int | None = None
         self.model: Any = None
         self.fitted_arrays: list[Any] = []
-        self.evaluation_batches = 0
+        self.keeps_evaluation = False  # Until its scores have been seen.
         self.has_unseen_steps = False
         self.has_just_dropped = False
+        self.has_ended = False
+        self.drops_steps = options.on_nan == "skip"
+        self._keeps_calm_state = bool(options.state_path)
         self._investigate = investigate
-        self._on_good_step = on_good_step
+        self._end_streak = end_streak
         self._growth = GrowthWatch(warn)
+        self._rounds = Rounds(drops_steps=self.drops_steps)
+        self._upset: Step | None = None
+        self._datasets_of_upset: list[tuple[ref[Any], Any]] = []
         self._last_error: Incident | None = None
-        self._rounds = 0
-        self._updated: set[Key] = set()  # In this round: optimizers that take turns share a step.
+        self._last_evaluation: Step | None = None
         self._has_seen_a_step = False
         self._peaks: dict[Key, float] = {}
         self._sorted_out: set[Key] = set()  # The variables that `_statistics` were picked from.
@@ -65,92 +62,176 @@ class Watch:
 
     @property
     def steps_done(self) -> int:
-        return self._rounds + bool(self._updated)
+        return self._rounds.done
 
     @property
     def steps_checked(self) -> int:
         return max(self.steps_done, self._has_seen_a_step)
 
+    @property
+    def upset(self) -> Step | None:
+        """The step at which the loss last left its usual level."""
+        upset, kept = self._upset, [(weak(), batch) for weak, batch in self._datasets_of_upset]
+        alive = [(dataset, batch) for dataset, batch in kept if dataset is not None]
+        return None if upset is None else replace(upset, datasets=alive)
+
     def begin_fit(self, model: Any, arrays: list[Any]) -> None:
-        self._end_round()
+        self._rounds.end()
         self.model, self.fitted_arrays, self._may_be_a_new_model = model, arrays, True
 
     def end_fit(self) -> None:
         self.model, self.fitted_arrays, self.epoch = None, [], None
+        self.keeps_evaluation, self._last_evaluation = False, None
+        if (upset := self._upset) is not None:
+            upset.fitted = []
+
+    def forget(self, key: Key) -> None:
+        """The variable was deleted. A step that is kept would hold on to its memory."""
+        upset, unapplied = self._upset, self._unapplied
+        if upset is not None and key in upset.trained:
+            self._upset, self._datasets_of_upset = None, []
+        if unapplied is not None and key in unapplied.trained:
+            self._unapplied = None
+
+    def release(self) -> None:
+        self.end_fit()
+        self._rounds.end()
+        self._upset = self._unapplied = self._last_error = None
+        self._datasets_of_upset = []
 
     def note_error(self, step: Step, error: Exception) -> None:
-        """TensorFlow's own checks mean a bad step. Any other error waits to end the script."""
-        if isinstance(error, tf.errors.OutOfRangeError):
-            return
-        self._number(step)
-        self._last_error = Incident(step, error=error)
-        if _CHECK_FAILED in str(error):
-            self._last_error = None
-            self._investigate(Incident(step, error=error))
+        """It is a failure only if it ends the script."""
+        if not isinstance(error, tf.errors.OutOfRangeError):
+            self._number(step)
+            # A copy has no traceback, which would keep the script's frames alive.
+            copy = type(error)(None, None, getattr(error, "message", str(error)))
+            self._last_error = Incident(step, error=copy)
 
     def explain(self, ending: BaseException | None) -> None:
         """Keras and AutoGraph raise copies of TensorFlow's errors."""
-        incident = self._last_error
-        if incident is not None and isinstance(ending, tf.errors.OpError):
+        incident, ending = self._last_error, _op_error_behind(ending)
+        if incident is not None and ending is not None:
             reason = str(getattr(incident.error, "message", "")).strip().splitlines()[-1:]
             if "".join(reason) in str(ending):
-                self._investigate(incident)
+                self._last_error = None
+                self._fail(incident)
+        self._excuse_error()
 
     def before_blow_up(self, step: Step) -> Step:
         """The step at which the loss left its usual level, if its variables were kept."""
-        upset = self.upset
+        upset = self._upset
         is_kept = upset is not None and upset.number == self.history.upset_step
         return upset if upset is not None and is_kept and upset.variables else step
 
+    def go_on_after(self, step: Step, *, are_weights_at_fault: bool) -> None:
+        """Its cause is known, and the job is left as it is."""
+        self.aftermath.has_had_failure = True
+        if are_weights_at_fault:
+            self.aftermath.note_ruin(step)
+            step.has_spoiled_model = True
+
     def check_losses(self, step: Step) -> None:
         self._number(step)
-        if not step.is_dropped and not all(map(math.isfinite, tensors.peaks(step.losses))):
-            self._investigate(Incident(step, has_bad_loss=True))
+        if not (step.is_dropped or step.has_failed) and _has_bad_loss(step):
+            step.has_failed = True
+            self._fail(Incident(step, has_bad_loss=True))
+
+    def check_scores(self, scores: list[Any]) -> None:
+        """For scores of the last evaluation step that the course of the training depends on."""
+        step, self._last_evaluation = self._last_evaluation, None
+        if step is None:
+            return
+        made = step.program.nodes[-1].outputs
+        bad = [
+            x._id for x in filter(private.is_eager, scores) if x._id in made and tensors.is_bad(x)
+        ]
+        if bad:
+            self.keeps_evaluation = False  # A running mean stays bad.
+            step.program.marks.append(Mark(bad[:1]))
+            self._fail(Incident(step, has_bad_loss=True))
 
     def check_weights(self, step: Step) -> bool:
         """Says whether any has changed."""
-        has_changed = not step.is_dropped and self._check_weights(step)
+        has_changed = step.is_consequence or (not step.is_dropped and self._check_weights(step))
         if step.is_dropped:
-            step.store.write(step.variables)
+            self._rounds.drop(step)
         return has_changed and not step.is_dropped
 
     def finish(self, step: Step) -> None:
-        self.check_losses(step)
         if not step.trained:
-            self.evaluation_batches += 1
+            self._number(step)
+            is_bad = _has_bad_loss(step)
+            self.keeps_evaluation &= not is_bad
+            self._last_evaluation = step if self.keeps_evaluation else None
+            self.evaluations.add_batch(Incident(step, has_bad_loss=True) if is_bad else None)
             return
+        self.check_losses(step)
         has_changed = self.check_weights(step)
         self.has_just_dropped = step.is_dropped
         if step.is_dropped:
             return
         assert step.number is not None
-        self._last_error = None
-        if step.losses:
-            loss = tensors.peaks(step.losses[:1])[0]
-            if self.history.add_reading(step.number, loss, 0):
-                self.upset = step if self.keeps_calm_state else replace(step, variables={})
-            self._growth.follow(loss, self.history)
+        is_update = step.is_applied and (has_changed or not step.is_conditional)
         self._unapplied = None if step.is_applied else step
-        if step.is_applied and (has_changed or not step.is_conditional):
-            self._updated |= step.trained
-            self.history.add_weighing(step.number + 1, rate_of(step), list(self._peaks.values()))
-            self._on_good_step()
+        if is_update:
+            self._rounds.add(step)
+        if step.has_spoiled_model:
+            # If the model is restored or replaced, its course so far tells nothing.
+            self._start_over()
+            self._end_streak()
+        elif not step.has_failed:
+            self._follow_loss(step, step.number)
+            if is_update:
+                peaks = list(self._peaks.values())
+                self.history.add_weighing(step.number + 1, rate_of(step), peaks)
+                self._end_streak()
+
+    def _follow_loss(self, step: Step, number: int) -> None:
+        if not step.losses:
+            return
+        loss = tensors.peaks(step.losses[:1])[0]
+        if self.history.add_reading(number, loss, 0):
+            variables = step.variables if self._keeps_calm_state else {}
+            self._datasets_of_upset = [(ref(dataset), batch) for dataset, batch in step.datasets]
+            self._upset = replace(step, variables=variables, datasets=[])
+        self._growth.follow(loss, self.history)
+
+    def _fail(self, incident: Incident) -> None:
+        step = incident.step
+        has_bad_loss = incident.has_bad_loss or not incident.spoiled
+        if self.aftermath.explains(step, has_bad_loss=has_bad_loss):
+            step.has_failed = step.is_consequence = True
+        else:
+            self._investigate(incident)
+
+    def _excuse_error(self) -> None:
+        """The script has caught it. Only TensorFlow's checks for NaN are worth a warning."""
+        incident, self._last_error = self._last_error, None
+        if incident is not None and _CHECK_FAILED in str(incident.error):
+            incident.excuse = _core.Excuse.CAUGHT
+            self._fail(incident)
 
     def _number(self, step: Step) -> None:
         if step.number is not None:
             return
-        if not self._updated.isdisjoint(step.trained):
-            self._end_round()
-        step.number, step.epoch = self._rounds if step.trained else self.steps_done, self.epoch
-        step.fitted = self.fitted_arrays
-        self._has_seen_a_step |= bool(step.trained)
+        if self.aftermath.has_had_failure and self._rounds.is_new(step):
+            self._rounds.end()  # It takes no turn with the model that failed, but replaces it.
+        self._rounds.number(step)
+        step.epoch, step.fitted = self.epoch, self.fitted_arrays
+        if step.trained:
+            self._has_seen_a_step = True
+            self._excuse_error()
+            self.evaluations.end()
 
-    def _end_round(self) -> None:
-        self._rounds, self._updated = self.steps_done, set()
+    def _start_over(self) -> None:
+        self.history, self._peaks = _core.History(), {}
+        self._upset, self._datasets_of_upset = None, []
 
     def _check_weights(self, step: Step) -> bool:
         if not step.trained <= self._peaks.keys():
             self._meet_weights(step)
+            if step.is_consequence:
+                return True
         self._may_be_a_new_model = False
         if step.variables.keys() != self._sorted_out:
             self._sorted_out = set(step.variables)
@@ -161,49 +242,56 @@ class Watch:
         if not math.isfinite(sum(peaks.values())):
             self._check_for_new_harm(step, after, peaks)
         weights = {key: peak for key, peak in peaks.items() if key in self._peaks}
-        has_changed = step.trained and any(
-            self._peaks[key] != peak for key, peak in weights.items()
-        )
+        has_changed = any(self._peaks[key] != peak for key, peak in weights.items())
         if not step.is_dropped:
+            if step.has_failed:
+                self.aftermath.note_update(self._peaks, weights)
             self._peaks.update(weights)
             if not has_changed:
                 self._check_idle_step(step, _known_in(step))
-        return bool(has_changed)
+        return has_changed
 
     def _meet_weights(self, step: Step) -> None:
         assert step.number is not None
         if self._may_be_a_new_model and step.trained.isdisjoint(self._peaks):
-            self.history, self.upset, self._peaks = _core.History(), None, {}
+            self._start_over()
         new = {
             k: v for k, v in step.variables.items() if k in step.trained and k not in self._peaks
         }
         peaks, is_first = tensors.peaks(list(new.values())), not self._peaks
+        has_nan = any(map(math.isnan, peaks))
+        if has_nan and not step.has_failed and self.aftermath.explains(step, has_bad_loss=False):
+            step.has_failed = step.is_consequence = True
+            return
         self._peaks.update(zip(new, peaks))
         names = [step.store.describe(key).name for key in new]
         self.history.weight_names = [*self.history.weight_names, *names]
         if is_first:
             self.history.add_weighing(step.number, None, peaks)
-        if any(map(math.isnan, peaks)):
+        if has_nan and not step.has_failed:
             self._investigate(Incident(step, is_suspicion=True))
 
     def _check_for_new_harm(self, step: Step, after: Values, peaks: dict[Key, float]) -> None:
+        bad = [key for key in step.variables if not math.isfinite(peaks.get(key, 0))]
         spoiled = [
             key
-            for key in step.variables
-            if not math.isfinite(peaks.get(key, 0))
-            and tensors.count_bad(after[key]) > tensors.count_bad(step.variables[key])
+            for key in bad
+            if tensors.count_bad(after[key]) > tensors.count_bad(step.variables[key])
         ]
         if spoiled and not step.is_dropped:
             culprit = step if step.program.marks or self._unapplied is None else self._unapplied
-            self._investigate(Incident(culprit, spoiled=spoiled))
-            step.is_dropped = culprit.is_dropped
+            if not (culprit.is_traced or culprit.is_consequence):
+                self._fail(Incident(culprit, culprit.has_failed, spoiled))
+            step.has_failed, step.is_dropped = True, culprit.is_dropped
+        step.has_spoiled_model |= step.has_failed and not step.trained.isdisjoint(bad)
 
     def _check_idle_step(self, step: Step, known: list[Key]) -> None:
         """It was skipped under a loss scale, or has only added its gradients to those before."""
         describe = step.store.describe
         for scale in step.store.read(key for key in known if describe(key).is_loss_scale).values():
             if float(scale) < 1:
-                self._investigate(Incident(step, loss_scale=2 * float(scale)))
+                if not step.has_failed:
+                    self._fail(Incident(step, loss_scale=2 * float(scale)))
                 return
         shapes = {tuple(step.variables[key].shape) for key in step.trained if key in step.variables}
         sums = step.store.read(
@@ -212,6 +300,22 @@ class Watch:
             if describe(key).is_float and tuple(step.variables[key].shape) in shapes - {()}
         )
         self._check_for_new_harm(step, sums, dict(zip(sums, tensors.peaks(list(sums.values())))))
+
+
+def _has_bad_loss(step: Step) -> bool:
+    return not all(map(math.isfinite, tensors.peaks(step.losses)))
+
+
+def _op_error_behind(error: BaseException | None) -> BaseException | None:
+    """A script may catch it only to fail with an error of its own."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        is_op_error = isinstance(error, tf.errors.OpError)
+        if is_op_error:
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _known_in(step: Step) -> list[Key]:
