@@ -235,6 +235,33 @@ def test_a_deleted_model_and_its_data_are_freed(wrap):
         assert left_by_training() - plain < 32 << 20
 
 
+def test_a_repeat_lets_go_of_tensors_that_it_no_longer_needs(monkeypatch):
+    made, counts, run_op = [], [], private.run_op
+
+    def counting(*args):
+        results = run_op(*args)
+        made.extend(weakref.ref(each) for each in results if each.shape.num_elements() > 9999)
+        counts.append(sum(each() is not None for each in made))
+        return results
+
+    def train():
+        weight = tf.Variable(1.0)
+
+        @tf.function
+        def step(x):
+            for _ in range(40):
+                x = tf.sin(x)
+            with tf.GradientTape() as tape:
+                loss = -tf.reduce_mean(tf.math.log(tf.nn.softmax(weight * x * 1000)))
+            weight.assign_sub(tape.gradient(loss, weight))
+
+        step(tf.random.stateless_normal((64, 512), (0, 0)))
+
+    monkeypatch.setattr(private, "run_op", counting)
+    assert assert_cause(train, "domain/log-of-zero")["fixes"][0]["verified"]
+    assert max(counts) < 16
+
+
 def test_the_inputs_of_accumulated_batches_are_freed():
     weight, inputs, total = tf.Variable(1.0), [], 0
     with whynan.watch() as watched:

@@ -14,6 +14,7 @@ from whynan._core import Provenance
 from whynan._guard import RefusedError
 from whynan._tensorflow import private, user_code, variable_ops
 from whynan._tensorflow.effects import PYTHON_CALLS, has_effects
+from whynan._tensorflow.lifetimes import Lifetimes, hand_over, last_uses
 from whynan._tensorflow.private import Attributes, Tensor
 from whynan._tensorflow.program import (
     CALL,
@@ -55,6 +56,7 @@ class Datum:
     literal: float | None = None
     follows_gradient: bool = False
     id: int | None = None  # In the trace.
+    holders: int = 0
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ class Cell:
     key: Key
     variable: Variable
     datum: Datum | None
+    holders: int = 0
 
 
 @dataclass
@@ -85,6 +88,7 @@ class Interpreter:
         self.outcome = Outcome()
         self.runs_checks = False
         self.spare_draws = {} if spare_draws is None else spare_draws
+        self.lifetimes = Lifetimes()
         self._turns: Counter[Any] = Counter()
 
     def play(self) -> Outcome:
@@ -98,7 +102,9 @@ class Interpreter:
 
     def call(self, program: Program, inputs: Sequence[Any], draws: Any = None) -> list[Any]:
         scope: Scope = dict(zip(program.inputs, inputs))
-        self._run(program, scope, draws or {})
+        with self.lifetimes.holding(list(inputs)):
+            made = self._run(program, scope, draws or {})
+        hand_over(scope[slot] for slot in made.intersection(program.outputs))
         return [scope[slot] for slot in program.outputs]
 
     def enter(self, datum: Datum) -> Datum:
@@ -153,7 +159,10 @@ class Interpreter:
             provenance = Provenance.CARRIED
         return self.enter(Datum(tensor, provenance, entry=slot))
 
-    def _run(self, program: Program, scope: Scope, draws: dict[Any, list[Any]]) -> None:
+    def _run(self, program: Program, scope: Scope, draws: dict[Any, list[Any]]) -> set[Slot]:
+        """Returns the slots that it has filled."""
+        made: set[Slot] = set()
+        ending = last_uses(program)
         losses = {slot for mark in program.marks for slot in mark.losses}
         gradients: dict[Slot | None, list[tuple[Mark, int]]] = {}
         for mark in program.marks:
@@ -167,6 +176,8 @@ class Interpreter:
                 if result is None or slot in scope:
                     continue
                 scope[slot] = result
+                made.add(slot)
+                self.lifetimes.hold([result] * (2 if slot in losses or slot in gradients else 1))
                 if slot in losses:
                     self.outcome.losses.append(result)
                 for mark, position in gradients.get(slot, ()):
@@ -174,6 +185,8 @@ class Interpreter:
                     scope[slot].follows_gradient = True
                     cell = self.cell_of(mark.sources[position], scope)
                     self.outcome.gradients.append((cell, scope[slot]))
+            self.lifetimes.let_go(scope[slot] for slot in ending.get(node, ()) if slot in made)
+        return made
 
     def _visit(self, node: Node, scope: Scope, draws: dict[Any, list[Any]]) -> Sequence[Any]:
         kind = node.type
@@ -237,7 +250,7 @@ class Interpreter:
 
     def _execute(self, node: Node, data: list[Datum]) -> list[Datum]:
         try:
-            return self.execute(node, data)
+            results = self.execute(node, data)
         except tf.errors.ResourceExhaustedError as error:
             raise MemoryError(error.message) from None
         except tf.errors.OpError as error:
@@ -245,6 +258,8 @@ class Interpreter:
             if self.runs_checks or may_refuse(node.type):
                 raise
             raise CannotRepeatError(f"`{node.type}` does not run on its own") from error
+        self.lifetimes.note_op(node, data, results)
+        return results
 
     def _value(self, item: Datum | Cell) -> Datum:
         datum = item.datum if isinstance(item, Cell) else item
@@ -287,13 +302,17 @@ class Interpreter:
         if not cells:
             raise CannotRepeatError("it writes to a variable that whynan does not know")
         if node.type in ("Assign", "AssignVariableOp"):
-            cells[0].datum = self._value(inputs[1])
+            self._store(cells[0], self._value(inputs[1]))
             return cells[:1]
         results = self._execute(node, [self._value(each) for each in inputs])
         written = variable_ops.written_inputs(node.type, node.attributes)
         for position, result in zip(written, results):
-            inputs[position].datum = result
+            self._store(inputs[position], result)
         return results[len(written) :] or cells[:1]
+
+    def _store(self, cell: Cell, datum: Datum) -> None:
+        self.lifetimes.hold([datum])
+        cell.datum = datum
 
     def _step_into(self, node: Node, inputs: list[Any]) -> list[Any] | None:
         kind = node.type.removeprefix("Stateless")

@@ -33,7 +33,7 @@ _GUESSES = {"div": OpClass.DIVIDE, "log": OpClass.LOG, "sqrt": OpClass.ROOT, "po
 class Loader(Tracer):
     def __init__(self, step: Step, experiment: _core.Experiment) -> None:
         super().__init__(outside_the_model(step), experiment)
-        self.runs_checks = True
+        self.runs_checks, self.lifetimes.is_on = True, False
 
     def load(self, record: Record, row: int, stages: Sequence[Stage], draws: Any) -> list[Datum]:
         values, ops = len(self.values), len(self.ops)
@@ -177,6 +177,7 @@ def with_remedy(
     stages = [*pipeline.on_samples, *pipeline.on_batches]
     left_out = [each for each in stages if statement is not None and _holds(each, statement)]
     attempt = Attempt(outside_the_model(step), experiment, {}, {}, uses)
+    attempt.lifetimes.is_on = False
 
     def through(stages: Sequence[Stage], parts: Any, draws: Sequence[Any]) -> list[Tensor]:
         data = [Datum(each) for each in parts]

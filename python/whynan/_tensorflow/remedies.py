@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -82,9 +83,15 @@ class Attempt(Repeat):
         self._derives_anew = bool(uses) or experiment.use_batch_statistics
         self._tape = tf.GradientTape(persistent=True)
         self._is_taping = False
+        self._losses_to_tape = math.inf
         self._gradients: dict[int, list[Any]] = {}
         self._has_changed_a_setting = False
         self._widened_in: str | None = None
+
+    def expect(self, unchanged: Outcome) -> None:
+        """A tape keeps tensors alive, so it records only as far as its gradients are needed."""
+        if unchanged.error is None and unchanged.gradients:
+            self._losses_to_tape = len(unchanged.losses) if self._derives_anew else 0
 
     def play(self) -> Outcome:
         self._is_taping = True
@@ -119,12 +126,15 @@ class Attempt(Repeat):
         return datum
 
     def _follow(self, state: Datum) -> None:
-        if self._is_taping and state.tensor.dtype.is_floating:
+        is_taped = self._is_taping and len(self.outcome.losses) < self._losses_to_tape
+        if is_taped and state.tensor.dtype.is_floating:
             self._tape.watch(state.tensor)
 
     def execute(self, node: Node, inputs: list[Datum]) -> list[Datum]:
         if self._derives_anew and node.note.is_own_derivative:
             raise RefusedError  # A tape would not know of it.
+        if any(use.start is not None and _is_like(node, use.start) for use in self._uses):
+            self.lifetimes.hold(inputs)  # The stable form starts from them.
         changed, result = list(inputs), None
         for use in self._uses:
             if _is_like(node, use.node):
@@ -156,7 +166,9 @@ class Attempt(Repeat):
     def compute(self, node: Node, inputs: list[Tensor], attributes: Attributes) -> list[Tensor]:
         if self._widened_in is not None and not self.experiment.widen:
             inputs, attributes = self._with_fitting_types(node, inputs, attributes)
-        return super().compute(node, inputs, attributes)
+        is_taped = len(self.outcome.losses) < self._losses_to_tape
+        with nullcontext() if is_taped else private.record.stop_recording():
+            return super().compute(node, inputs, attributes)
 
     def derived(self, mark: Mark, position: int, scope: Scope) -> None:
         """The recorded backward pass belongs to the old formula, so the tape replaces it."""

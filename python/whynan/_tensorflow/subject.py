@@ -57,7 +57,9 @@ class Subject:
         tracer = self._trace(self._step, self._batch, experiment, self._spare_draws)
         if self._unchanged is None:
             self._unchanged = tracer
-        return self._trace_of(tracer, self._batch, self._targets(tracer))
+        trace = self._trace_of(tracer, self._batch, self._targets(tracer))
+        tracer.let_go_of_tensors()
+        return trace
 
     def attempt(self, experiment: _core.Experiment) -> _core.Trial:
         try:
@@ -251,6 +253,7 @@ class Subject:
             replaced = batch.with_rows(experiment.rows)
         attempt = Attempt(step, experiment, self._spare_draws, replaced, uses)
         attempt.runs_checks = self.sighting.harm is Harm.ERROR
+        attempt.expect(self._unchanged.outcome)
         outcome = attempt.play()
         if isinstance(outcome.error, CannotRepeatError):
             raise RefusedError

@@ -76,7 +76,8 @@ def is_bad(tensor: Tensor) -> bool:
 
 def count_bad(array: Any) -> tuple[int, int]:
     """The NaNs and the infinities."""
-    summary = stats(np.asarray(array, np.float64))
+    array = np.asarray(array._numpy() if private.is_eager(array) else array)
+    summary = stats(array if array.dtype.kind == "f" else array.astype(np.float32))
     return summary.nan, summary.pos_inf + summary.neg_inf
 
 

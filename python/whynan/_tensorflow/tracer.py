@@ -15,7 +15,15 @@ from whynan._boot.facts import describe_error, encodable
 from whynan._capsule.keeping import Keeping
 from whynan._core import OpClass, OperandRole, Phase, Provenance
 from whynan._stats import stats
-from whynan._tensorflow import formulas, op_evidence, op_table, private, saved_ops, tensors
+from whynan._tensorflow import (
+    formulas,
+    lifetimes,
+    op_evidence,
+    op_table,
+    private,
+    saved_ops,
+    tensors,
+)
 from whynan._tensorflow.containers import Containers, is_container
 from whynan._tensorflow.interpreter import Datum, Interpreter
 from whynan._tensorflow.private import Attributes, Tensor
@@ -130,6 +138,12 @@ class Tracer(Repeat):
             value.stats, value.bad_positions = tensors.stats_of(datum.tensor), []
         return datum.id
 
+    def let_go_of_tensors(self) -> None:
+        """Once the trace is made, a remedy needs only their types."""
+        kept = [cell.datum for cell in self.cells.values()]
+        for datum in (*self.data, *kept, *(each for _, each in self.outcome.gradients)):
+            lifetimes.empty(datum)
+
     def execute(self, node: Node, inputs: list[Datum]) -> list[Datum]:
         if not self.experiment.record_ops:
             return super().execute(node, inputs)
@@ -226,7 +240,9 @@ class Tracer(Repeat):
             op.uses_running_statistics = not node.attributes["is_training"]
             return found if op.uses_running_statistics else found[:3]
         targets = formulas.targets_of_binary_loss(node, inputs)
-        if targets is not None and (violation := op_evidence.outside(targets.tensor, 1)):
+        if targets is None or not private.is_eager(targets.tensor):
+            return found
+        if violation := op_evidence.outside(targets.tensor, 1):
             op.name, op.op_class = "sigmoid_cross_entropy_with_logits", OpClass.BINARY_LOSS
             op.violation = violation
             found.append((targets, OperandRole.CRITICAL, "labels"))
