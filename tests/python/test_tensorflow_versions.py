@@ -22,7 +22,7 @@ def test_a_hook_that_cannot_be_installed_is_named_and_the_others_work(monkeypatc
     monkeypatch.delattr(private.gradients_util, "_GradientsHelper")
     with whynan.watch("report") as watched:
         STYLES["function"](*spoiled_table())
-    assert "the hook on `gradients_util._GradientsHelper`" in capsys.readouterr().err
+    assert "took out its hook on `gradients_util._GradientsHelper`" in capsys.readouterr().err
     assert causes_in(watched.report) == [("input/non-finite", 3)]
 
 

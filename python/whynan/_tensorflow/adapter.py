@@ -162,9 +162,9 @@ class TensorFlowAdapter:
         announce_warning(warning)
         self._add(warning)
 
-    def _on_missing_hook(self, what: str, why: str) -> None:
-        announce_missing_hook(what, why)
-        self._findings.skip(what, why, unchecked=True)
+    def _on_missing_hook(self, what: str, hook: str, flaw: str) -> None:
+        announce_missing_hook(hook, flaw)
+        self._findings.skip(what, f"the hook on {hook} was taken out, as {flaw}", unchecked=True)
 
     def _on_fault(self, fault: Exception) -> None:
         if self._has_stopped or is_from_signal_handler(fault):

@@ -16,9 +16,9 @@ from whynan._tensorflow import private
 
 class Hooks:
     def __init__(
-        self, on_fault: Callable[[Exception], None], on_missing: Callable[[str, str], None]
+        self, on_fault: Callable[[Exception], None], on_missing: Callable[[str, str, str], None]
     ) -> None:
-        """`on_missing` is told what cannot be watched, and why."""
+        """`on_missing` is told what cannot be watched, the hook, and its flaw."""
         self.is_on = True
         self._on_fault = on_fault
         self._on_missing = on_missing
@@ -42,8 +42,8 @@ class Hooks:
             yield
         except Exception as fault:
             self._patches.undo()
-            hook = f"the hook on `{self._latest}`" if self._latest else "a hook"
-            self._on_missing(what, f"{hook} does not fit this version: {describe_error(fault)}")
+            hook = f"`{self._latest}`" if self._latest else what
+            self._on_missing(what, hook, f"it does not fit this version ({describe_error(fault)})")
         finally:
             others.on_undo(self._patches.undo)
             self._patches = others
