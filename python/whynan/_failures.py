@@ -12,7 +12,7 @@ from whynan._announcements import announce_findings
 _ALWAYS_TRACED = 32
 _SHARE_OF_TIME = 0.1
 # A failure of a streak is traced when its number is a power of this.
-_STREAK_BASE = 4
+_STREAK_BASE = 2
 
 
 class TracingBudget:

@@ -7,6 +7,7 @@ closures, and the globals that the user's own functions name. No code of the use
 from __future__ import annotations
 
 import sys
+from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -31,7 +32,7 @@ _MOST_OBJECTS = 200_000
 # A longer container is data. Its items are not followed, and beyond the second length it only
 # loses what was added to its end.
 _LONGEST_FOLLOWED, _LONGEST_COPIED = 1 << 10, 1 << 16
-_PLAIN_HOLDERS = (SimpleNamespace, UserDict, UserList)
+_PLAIN_HOLDERS = (Namespace, SimpleNamespace, UserDict, UserList)
 # An object that holds anything from these is shared with other threads, whose work must stand.
 _CONCURRENCY = frozenset(
     {"_thread", "threading", "_queue", "queue", "multiprocessing", "concurrent", "asyncio"}
@@ -118,12 +119,22 @@ class Originals:
             return [each for each in enclosed if type(each) in (FunctionType, MethodType)]
         for cell, held in zip(cells, enclosed):
             self._undo.callback(_set_cell, cell, held)
-        scope = function.__globals__
-        names = set(_names_in(function.__code__)) if self._is_users(file) else ()
+        names = set(_names_in(function.__code__)) if self._is_users(file) else set()
+        defaults = function.__defaults__, function.__kwdefaults__
+        named = self._visit_scope(function.__globals__, names, set())
+        return [*enclosed, *named, *defaults, vars(function)]
+
+    def _visit_scope(self, scope: dict[str, Any], names: set[str], seen: set[int]) -> list[Any]:
+        """A function reaches the globals of the user's other modules by name, too."""
+        seen.add(id(scope))
         named = {name: scope[name] for name in names if name in scope}
         self._undo.callback(_rebind, scope, named)
-        defaults = function.__defaults__, function.__kwdefaults__
-        return [*enclosed, *named.values(), *defaults, vars(function)]
+        held = list(named.values())
+        for inner in [vars(each) for each in held if type(each) is ModuleType]:
+            file = inner.get("__file__")
+            if isinstance(file, str) and self._is_users(file) and id(inner) not in seen:
+                held += self._visit_scope(inner, names, seen)
+        return held
 
     def _is_users(self, file: str) -> bool:
         return not (self._is_plumbing(file) or "-packages/" in file)

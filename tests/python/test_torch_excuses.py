@@ -79,9 +79,29 @@ def nan_in_one_row_on_purpose(model):
     np.testing.assert_equal(np.isnan(outputs).sum(), 1)
 
 
+def filtered_batch_by_batch(model):
+    def loss_of(inputs, targets):
+        loss = F.mse_loss(model(inputs), targets).item()
+        if math.isnan(loss):
+            return None
+        return loss
+
+    return [loss_of(*batch) for batch in validation()]
+
+
+def loss_of_a_subgroup_beside_the_loss(model):
+    for inputs, targets in validation(bad=()):
+        outputs, large = model(inputs), targets > 99
+        print(
+            F.mse_loss(outputs[large], targets[large]).item(), F.mse_loss(outputs, targets).item()
+        )
+
+
 @pytest.mark.parametrize(
     ("evaluate", "note"),
     [
+        (filtered_batch_by_batch, "filters"),
+        (loss_of_a_subgroup_beside_the_loss, "side metric"),
         (probe_on_empty, None),
         (thrown_away, "makes no use"),
         (side_metric_beside_a_score, "side metric"),
@@ -130,9 +150,39 @@ def empty_memory_is_filled_in_part(model):
     return model(inputs).argmax(1)
 
 
+def something_else_is_filtered(model):
+    losses = [F.mse_loss(model(inputs), targets).item() for inputs, targets in validation()]
+    sizes = [math.isfinite(each.norm()) for each in model.parameters()]
+    return losses, sizes
+
+
+def nan_is_only_remarked_on(model):
+    total = sum(F.mse_loss(model(inputs), targets).item() for inputs, targets in validation())
+    if math.isnan(total):
+        print("the validation loss is NaN")
+
+
+def outputs_are_gathered_in_one_tensor(model):
+    outputs = torch.empty(16, 1)
+    for index, (inputs, _) in enumerate(validation(field=0)):
+        outputs[4 * index : 4 * index + 4] = model(inputs)
+    print(outputs.mean().item())
+
+
+def one_part_of_the_loss_is_bad(model):
+    for inputs, targets in validation():
+        outputs = model(inputs)
+        good, bad = F.l1_loss(outputs, outputs + 1), F.mse_loss(outputs, targets)
+        print(good.item(), bad.item(), (good + bad).item())
+
+
 @pytest.mark.parametrize(
     "evaluate",
     [
+        something_else_is_filtered,
+        nan_is_only_remarked_on,
+        outputs_are_gathered_in_one_tensor,
+        one_part_of_the_loss_is_bad,
         nothing_is_left_by_the_filter,
         the_script_breaks_off_at_nan,
         the_loss_is_bad_beside_a_good_score,

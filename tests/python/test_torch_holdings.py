@@ -131,6 +131,30 @@ def test_old_key_value_caches_are_freed(place):
     assert caches.most == 1
 
 
+def test_what_a_module_keeps_of_its_last_call_in_a_dict_is_freed():
+    class Attention(nn.Linear):
+        def forward(self, inputs):
+            self.kept = {"weights": maps.add(inputs.expand(32, WIDTH).clone())}
+            maps.count()
+            return super().forward(inputs)
+
+    model, maps = Attention(1, 1).eval(), Census()
+    with whynan.watch("report"), torch.no_grad():
+        for _ in range(20):
+            model(torch.ones(1, 1))
+    assert maps.most == 1
+
+
+def test_buffers_that_never_change_are_not_copied_for_each_pass():
+    model = nn.Linear(4, 1)
+    model.register_buffer("mask", torch.ones(256, 256))
+    with whynan.watch("report"):
+        for _ in range(12):
+            model(torch.ones(1, 4)).backward()
+        shapes = [each.shape for each in gc.get_objects() if type(each) is torch.Tensor]
+    assert shapes.count((256, 256)) <= 2
+
+
 def test_a_deleted_dataset_is_freed_while_its_last_batch_lives():
     with whynan.watch("report"):
         dataset, model = TensorDataset(*regression()), network()

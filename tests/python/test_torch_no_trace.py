@@ -178,6 +178,22 @@ def test_a_forward_pass_prints_logs_writes_and_counts_only_for_the_job(capsys, c
     assert sorted(written) == ["./dump1", "./dump2", "./dump3", "./dump4"]
 
 
+def test_state_in_another_module_of_the_users_is_put_back(tmp_path, monkeypatch):
+    (tmp_path / "settings.py").write_text(
+        "import argparse\ncalls, options = 0, argparse.Namespace(seen=0)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = __import__("settings")
+    monkeypatch.setitem(globals(), "shared_settings", sys.modules.pop("settings"))
+
+    def effect():
+        shared_settings.calls += 1  # noqa: F821
+        shared_settings.options.seen += 1  # noqa: F821
+
+    assert_finding(report_with(effect), NAN_INPUT)
+    assert (settings.calls, settings.options.seen) == (4, 4)
+
+
 def test_the_scripts_garbage_is_not_collected_where_it_could_not_write():
     class Flusher:
         def __del__(self):

@@ -170,9 +170,21 @@ def with_an_update_in_the_backward_pass():
     return model.state_dict()
 
 
+def by_way_of_an_environment():
+    actor, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+    for_actor, for_critic = sgd(actor), sgd(critic)
+    for inputs, _ in batches():
+        actions = actor(inputs)
+        descend(for_actor, actions.square().mean())
+        seen = torch.from_numpy(actor(torch.ones(8, 4)).detach().numpy().copy())
+        descend(for_critic, critic(seen).square().mean())
+    return actor.state_dict(), critic.state_dict()
+
+
 @pytest.mark.parametrize(
     ("train", "kind"),
     [
+        (by_way_of_an_environment, "input"),
         (bad_input, "input"),
         (bad_input_with_statistics_and_evaluation, "input"),
         (bad_loss_with_a_finite_gradient, "empty"),
@@ -238,6 +250,29 @@ def test_a_model_that_is_restored_or_replaced_is_watched_again(way, good_steps):
 
     second = good_steps + (3 if way == "left at once" else 6)
     assert causes_in(report_of(train)) == [(NAN_INPUT, 3), (NEGATIVE, second)]
+
+
+def test_a_bad_gradient_in_the_first_step_of_the_next_model_is_a_new_cause():
+    def train():
+        fit(network(), batches(6))
+        model = network()
+        descend(sgd(model), (model(torch.randn(8, 4)) * 0).sum().sqrt())
+        return model.state_dict()
+
+    assert causes_in(report_of(train)) == [(NAN_INPUT, 3), ("gradient/singular", 6)]
+
+
+def test_an_optimizer_that_was_not_restored_with_its_model_is_named():
+    def train():
+        model = network()
+        before, optimizer = copy.deepcopy(model.state_dict()), torch.optim.Adam(model.parameters())
+        for step, (inputs, targets) in enumerate(batches(8)):
+            if step == 5:
+                model.load_state_dict(before)
+            descend(optimizer, F.mse_loss(model(inputs), targets))
+        return model.state_dict()
+
+    assert causes_in(report_of(train)) == [(NAN_INPUT, 3), ("weights/optimizer-state", 5)]
 
 
 def test_a_sweep_names_a_cause_once_with_its_places():

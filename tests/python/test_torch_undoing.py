@@ -84,6 +84,48 @@ def test_the_noise_of_a_dropped_batch_goes_to_the_next(noise, source):
     assert_skipped_exactly(lambda batches: fitted(copy.deepcopy(model), batches, noise), source)
 
 
+def test_noise_from_a_generator_of_the_scripts_own_goes_to_the_next_batch():
+    def train(batches):
+        generator = np.random.default_rng(0)
+        return fitted(network(), batches, lambda inputs: inputs * generator.random())
+
+    assert_skipped_exactly(train, "loader")
+
+
+@pytest.mark.parametrize("source", ["indexed", "loader"])
+def test_the_forward_pass_of_a_batch_that_the_script_leaves_out_is_undone(source):
+    def train(batches):
+        model = nn.Sequential(nn.Dropout(), Centred("new attribute"))
+        optimizer = sgd(model)
+        for inputs in batches:
+            loss = model(inputs).square().mean()
+            if loss.isfinite():
+                descend(optimizer, loss)
+        return model.state_dict()
+
+    assert_skipped_exactly(train, source)
+
+
+def test_state_in_containers_and_arrays_is_put_back():
+    class Tracking(nn.Linear):
+        def forward(self, inputs):
+            mean = inputs.mean().item()
+            self.table["mean"] += mean
+            self.array += mean
+            self.number += mean
+            self.held[0].add_(mean)
+            shift = self.table["mean"] + self.array.sum() + self.number + self.held[0]
+            return super().forward(inputs - shift)
+
+    def train(batches):
+        model = Tracking(4, 1)
+        model.table, model.array, model.held = {"mean": 0.0}, np.zeros(2), [torch.zeros(1)]
+        model.number = np.float64(0)
+        return fitted(model, batches)
+
+    assert_skipped_exactly(train)
+
+
 def test_noise_that_cannot_be_told_from_the_choice_of_a_batch_is_owned_up_to():
     with whynan.watch("skip") as watched:
         fitted(network(), data(with_bad_batch=True), noise_from_numpy)
@@ -148,7 +190,7 @@ class Warmup:
     def step(self):
         self.count += 1
         for group in self.optimizer.param_groups:
-            group["lr"] = 0.01 * self.count
+            group["lr"] = np.float64(0.01) * self.count
 
 
 class Noam(Warmup):
@@ -233,8 +275,20 @@ def spoil_the_update(model, optimizer):
     descend(optimizer, model(torch.randn(4, 4)).mean())
 
 
+def spoil_a_buffer_before_the_call(model, optimizer):
+    model[1].running_mean.add_(math.nan)
+    spoil_the_loss(model, optimizer)
+
+
 @pytest.mark.parametrize(
-    "spoil", [spoil_the_statistics, spoil_the_loss, spoil_the_gradient, spoil_the_update]
+    "spoil",
+    [
+        spoil_a_buffer_before_the_call,
+        spoil_the_statistics,
+        spoil_the_loss,
+        spoil_the_gradient,
+        spoil_the_update,
+    ],
 )
 def test_a_stop_leaves_the_model_as_it_was_before_the_bad_step(spoil):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Centred("attribute in place"))

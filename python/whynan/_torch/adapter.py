@@ -184,6 +184,8 @@ class TorchAdapter:
         if training.dropper is not None and incident.harm is Harm.NORM_STATISTICS:
             assert training.rollback is not None
             training.rollback.restore()  # The script may go on to its next batch at once.
+        if training.dropper is not None and incident.was_passed_over and not self._has_ended:
+            training.dropper.undo_batch_passed_over(incident)
 
     def _damage_of(self, incident: Incident) -> Damage | None:
         """None for what is no step to skip: an exception has ended the script already."""

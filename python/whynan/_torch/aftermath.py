@@ -12,10 +12,12 @@ from whynan._torch import tensors
 from whynan._torch.incident import Incident
 from whynan._torch.recording import Recording
 from whynan._torch.tape import Carried, Entry, is_weight, outside_tensor
+from whynan._torch.weights import Weights
 
 
 class Aftermath:
-    def __init__(self) -> None:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
         # From a bad loss or gradient to the next good backward pass, or to a dropped update.
         self.has_failure = False
         # The open failure, if there was no time to trace it.
@@ -51,6 +53,11 @@ class Aftermath:
             return True
         if not isinstance(subject, Recording):
             return False
+        # A spoiled model reaches one that runs beside it by any way, such as an environment.
+        layouts = [entry.snapshot.layout for entry in subject.entries if entry.snapshot]
+        first_call = min((each.first_call for each in layouts if each.has_weights), default=None)
+        if first_call is not None and self._weights.has_spoiled_model_run_since(first_call):
+            return True
         return self.knows(subject) or any(
             _starts_from_bad_state(entry, incident.tensor if entry.written is not None else None)
             for entry in subject.entries

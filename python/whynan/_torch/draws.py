@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from whynan._torch import randomness
 from whynan._torch.recording import Aim, record
-from whynan._torch.sources import Site
+from whynan._torch.sources import Site, users_variables
 from whynan._torch.tape import Entry, Tape, is_weight, outside_tensor
 
 _SELECTIONS = ("__getitem__", "index_select", "unbind", "split", "chunk")
 _CHOICES = ("randint", "randperm", "multinomial", "random_")
 _MOST_DRAWS = 256
+_STEPS_SEARCHED = 3  # For generators among the script's variables.
 
 
 class _Draw(NamedTuple):
@@ -30,6 +31,8 @@ class Draws:
         self._earlier_sites: set[Site | None] = set()
         self._start: randomness.Saved = []
         self._is_loaded = False
+        self._steps = 0
+        self._others: list[Any] = []  # NumPy's and Python's generators, and the script's own.
         # The serial of the first call that took the batch, once the step's loss is known.
         self._taken_at: float | None = None
 
@@ -38,9 +41,11 @@ class Draws:
         if self._taken_at is not None:
             self._earlier_sites = {draw.site for draw in self._draws}
         self._draws, self._taken_at, self._is_loaded = [], None, is_loaded
-        self._start = randomness.save_torch() + randomness.save(
-            randomness.other_global_generators()
-        )
+        self._steps += 1
+        if self._steps <= _STEPS_SEARCHED:
+            own = randomness.generators_in([item for _, item in users_variables()])
+            self._others = [*randomness.other_global_generators(), *own]
+        self._start = randomness.save_torch() + randomness.save(self._others)
 
     def note(self, entry: Entry) -> None:
         snapshot = entry.snapshot
@@ -67,8 +72,11 @@ class Draws:
         if self._is_loaded:
             randomness.restore(self._start)
         # What NumPy and Python drew outside the models cannot be told apart.
-        others = randomness.other_global_generators()
-        return randomness.is_unchanged([pair for pair in self._start if pair[0] in others])
+        return randomness.is_unchanged([pair for pair in self._start if pair[0] in self._others])
+
+    def are_all_within(self, first: int, last: int) -> bool:
+        """Whether the step has had no draw and no model call but those of one batch."""
+        return self._taken_at is None and all(first <= each.serial <= last for each in self._draws)
 
     def is_unchanged(self) -> bool:
         return randomness.is_unchanged(
@@ -76,10 +84,10 @@ class Draws:
         )
 
     def _is_for_batch(self, draw: _Draw) -> bool:
-        if draw.is_of_model or self._taken_at is None or self._taken_at == float("inf"):
+        if draw.is_of_model or self._taken_at == float("inf"):
             return draw.is_of_model
         is_noise = draw.site in self._earlier_sites and not draw.is_choice
-        return is_noise or draw.serial >= self._taken_at
+        return is_noise or (self._taken_at is not None and draw.serial >= self._taken_at)
 
 
 def _takes_data(entry: Entry) -> bool:

@@ -11,6 +11,8 @@ import torch
 from whynan._failures import Skips
 from whynan._torch.aftermath import Aftermath
 from whynan._torch.draws import Draws
+from whynan._torch.incident import Incident
+from whynan._torch.recording import Recording
 from whynan._torch.rollback import Rollback
 from whynan._torch.schedules import OwnSchedules
 from whynan._torch.update_copies import UpdateCopies
@@ -66,10 +68,23 @@ class Dropper:
         with torch.no_grad():
             for gradient in gradients:
                 gradient.zero_()
+        self._undo_forward(backward_passes)
+
+    def undo_batch_passed_over(self, incident: Incident) -> None:
+        """The script leaves the update out by itself, but the batch's forward pass has run."""
+        assert isinstance(incident.subject, Recording)
+        serials = [entry.serial for entry in incident.subject.entries]
+        if self.draws.are_all_within(min(serials), max(serials)):
+            self._drops_in_a_row += 1
+            self._undo_forward(backward_passes=0)
+        elif self._rollback.has_state or not self.draws.is_unchanged():
+            self._rollback.not_put_back.add("the forward pass of a batch that the script left out")
+
+    def _undo_forward(self, backward_passes: int) -> None:
         self._rollback.restore()
         may_rewind = self._drops_in_a_row <= _MOST_REPLAYS_OF_RANDOMNESS
         if not (self.draws.rewind(backward_passes) if may_rewind else self.draws.is_unchanged()):
-            not_put_back.add("the random state")
+            self._rollback.not_put_back.add("the random state")
 
     def hold(self, weights: Sequence[torch.Tensor]) -> None:
         """An update by hand cannot be left out, and may decay the weights without a gradient."""
@@ -81,5 +96,5 @@ class Dropper:
 
     def holds_back(self, scheduler: Any, step: int) -> bool:
         """Ask once for each of its steps. Only one that follows every update misses a step."""
-        last, self._schedules[scheduler] = self._schedules.get(scheduler), step
+        last, self._schedules[scheduler] = self._schedules.get(scheduler, 0), step
         return last == self._dropped_step == step - 1

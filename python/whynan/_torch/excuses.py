@@ -10,7 +10,7 @@ import torch
 from whynan._handling import only_prints
 from whynan._torch import tensors
 from whynan._torch.incident import Incident
-from whynan._torch.recording import Recording
+from whynan._torch.recording import Aim, Recording, record
 from whynan._torch.sources import Site, source_of
 from whynan._torch.tape import Entry, Made, Tape
 
@@ -30,23 +30,40 @@ def is_unused(call: Entry, tape: Tape) -> bool:
 
 
 def was_left(loss: Made, tape: Tape) -> bool:
-    """Whether the script has let go of it, and has at most tested it."""
-    return _is_gone(loss.entry) and not any(user.model_call for user in _users_of(loss.entry, tape))
+    """Whether the script has at most tested it."""
+    return not any(user.model_call for user in _users_of(loss.entry, tape))
 
 
 def has_sound_rows(outputs: Sequence[torch.Tensor]) -> bool:
     return all(tensors.stats_of(each).nan < each.numel() for each in outputs)
 
 
-def is_loss(incident: Incident, model_call: int) -> bool:
-    """Going by the names on the way from the model's output to this score."""
+def is_side_metric(incident: Incident, scores: dict[int, bool], tape: Tape) -> bool:
+    """`scores` are all that were read of its model call: by serial, whether each is bad."""
     assert isinstance(incident.subject, Recording)
-    later = [entry for entry in incident.subject.entries if entry.serial > model_call]
-    names = [(e.kind.name, type(e.function).__name__, _function_at(e.site)) for e in later]
-    return any(_LOSS.search(name) for each in names for name in each)
+    ways = {
+        entry.serial: record(tape, Aim.TENSORS, [entry]).entries
+        for entry in (*tape.previous.entries, *tape.current.entries)
+        if entry.serial in scores
+    }
+    good = {serial: way for serial, way in ways.items() if not scores[serial]}
+    if not _is_loss(incident.subject.entries, incident.site):
+        return bool(good) or _is_only_printed(incident.site)
+    # The loss of a subgroup stands beside the loss. A good part of a bad sum is no such thing.
+    behind_bad = {entry.serial for serial, way in ways.items() if scores[serial] for entry in way}
+    has_good_loss = any(_is_loss(way, incident.site) for way in good.values())
+    return has_good_loss and behind_bad.isdisjoint(good)
 
 
-def is_only_printed(site: Site | None) -> bool:
+def _is_loss(entries: Sequence[Entry], read_at: Site | None) -> bool:
+    """Going by the names on the way from the model's output to the last of these calls."""
+    later = [entry for entry in entries if entry.serial > entries[-1].model_call]
+    names = {name for entry in later for name in (entry.kind.name, type(entry.function).__name__)}
+    functions = {_function_at(entry.site) for entry in later} - {_function_at(read_at)}
+    return any(map(_LOSS.search, names | functions))
+
+
+def _is_only_printed(site: Site | None) -> bool:
     return site is not None and only_prints(site.code.co_filename, source_of(site).line)
 
 

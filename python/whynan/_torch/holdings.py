@@ -92,7 +92,9 @@ def _orphaned_bytes(tape: Tape) -> int:
     held = _references_in(tape)
     held[0] = [object(), 0]  # Nothing else has this one, so it shows what the counting itself adds.
     others = {key: sys.getrefcount(pair[0]) - pair[1] for key, pair in held.items()}
-    return sum(
+    entries = (*tape.previous.entries, *tape.current.entries)
+    in_snapshots: int = sum(entry.snapshot.bytes for entry in entries if entry.snapshot is not None)
+    return in_snapshots + sum(
         bytes_of(held[key][0]) for key, count in others.items() if key and count <= others[0]
     )
 

@@ -38,6 +38,7 @@ class Incident:
     excuse: _core.Excuse | None = None  # With one, it is worth a warning at most.
     loss_scale: float | None = None
     spoils_the_model: bool = False  # It was passed over, and now turns out to reach the update.
+    was_passed_over: bool = False  # By the script itself, which began no backward pass.
     held: Sequence[object] = ()  # The models and datasets that a repeat needs.
     is_common: bool = False  # It was seen at an update, where all ranks see it.
 

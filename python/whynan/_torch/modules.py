@@ -20,6 +20,7 @@ from whynan._torch.trees import tensors_in
 
 # Larger buffers are tables and masks, which a forward pass leaves alone.
 LARGEST_COPIED_BUFFER = 1 << 16
+_LARGEST_ALWAYS_COPIED = 1 << 12
 # A larger model is held weakly. A smaller one may be made for one call, and be needed after it.
 _LARGEST_HELD_MODEL = 1 << 20
 # A larger cache among a module's attributes is not held. Many evaluations fit on the tape.
@@ -46,7 +47,9 @@ class Layout:
         self.module = weakref.ref(module)
         self.calls = 0
         self.other_generators: list[Any] = []
-        self.last_call = 0  # Its serial.
+        self.first_call = self.last_call = 0  # Their serials.
+        # By table and name, the buffers of some size that no call was seen to change.
+        self._constants: set[tuple[int, str]] = set()
         self.caches: set[str] = set()  # The attributes whose tensors a call replaces.
         self._spoiled: set[str] = set()
         self._parts: list[weakref.ref[nn.Module]] = []
@@ -105,9 +108,11 @@ class Layout:
             snapshot.leave_out_caches(limit)
         if module.training:
             for table in self._buffer_tables:
-                snapshot.buffers[id(table)] = {
-                    name: copy_of_buffer(item) for name, item in table.items()
-                }
+                copies = snapshot.buffers[id(table)] = dict(table)
+                for name, item in table.items():
+                    if (id(table), name) not in self._constants:
+                        copies[name] = copy_of_buffer(item)
+                        snapshot.bytes += 0 if copies[name] is item else bytes_of(item)
         return snapshot
 
     def learn_generators(self, trial: randomness.Saved) -> None:
@@ -117,11 +122,19 @@ class Layout:
             if not is_known and not randomness.is_unchanged([(generator, state)]):
                 self.other_generators.append(generator)
 
-    def learn_caches(self, trial: Snapshot) -> None:
+    def learn_what_changes(self, trial: Snapshot) -> None:
+        for table in self._buffer_tables:
+            for name, copy in trial.buffers.get(id(table), {}).items():
+                key, buffer = (id(table), name), table.get(name)
+                if buffer is None or copy is None or buffer.numel() <= _LARGEST_ALWAYS_COPIED:
+                    continue
+                if copy is not buffer and tensors.are_alike(copy, buffer):
+                    self._constants.add(key)
         for position in self.users_parts if len(trial.parts) == self.size else ():
             before = trial.attributes[position]
             for name, item in vars(trial.parts[position]).items():
-                if item is not before.get(name) and _bytes_in(item):
+                is_new = item is not before.get(name) and name not in trial.left_out
+                if is_new and _bytes_in(item):
                     self.caches.add(name)
 
     def forget_spoiled_statistics(self) -> None:
@@ -144,7 +157,16 @@ class Layout:
 
 
 class Snapshot:
-    __slots__ = ("_held", "_is_weak", "buffers", "is_trial", "layout", "left_out", "randomness")
+    __slots__ = (
+        "_held",
+        "_is_weak",
+        "buffers",
+        "bytes",
+        "is_trial",
+        "layout",
+        "left_out",
+        "randomness",
+    )
 
     def __init__(self, layout: Layout, parts: list[nn.Module], saved: randomness.Saved) -> None:
         self.layout = layout
@@ -152,6 +174,7 @@ class Snapshot:
         # The parts, without the outermost one if that is held weakly, and the attributes of all.
         self._held = (parts[self._is_weak :], list(map(dict.copy, map(vars, parts))))
         self.buffers: dict[int, dict[str, Any]] = {}
+        self.bytes = 0  # Of the copies and the old caches that it holds.
         self.left_out: Collection[str] = ()
         self.randomness = saved
         self.is_trial = False
@@ -171,8 +194,9 @@ class Snapshot:
         found = [
             (each, name) for each in self.attributes for name in names if _bytes_in(each.get(name))
         ]
-        if sum(_bytes_in(each[name]) for each, name in found) > limit:
-            self.left_out = names
+        self.bytes = sum(_bytes_in(each[name]) for each, name in found)
+        if self.bytes > limit:
+            self.left_out, self.bytes = names, 0
             for each, name in found:
                 del each[name]
 
@@ -232,8 +256,7 @@ class Snapshot:
 
 
 def _bytes_in(attribute: object) -> int:
-    is_cache = isinstance(attribute, (torch.Tensor, list, tuple))
-    return sum(map(bytes_of, tensors_in(attribute))) if is_cache else 0
+    return sum(map(bytes_of, tensors_in(attribute)))
 
 
 def _has_content(item: object) -> bool:

@@ -50,7 +50,7 @@ def _visit_own(undo: ExitStack, item: Any) -> Iterable[Any] | None:
     kind = type(item)
     if kind is dict or kind is list:
         return None
-    if issubclass(kind, (torch.nn.Module, torch.optim.Optimizer)):
+    if issubclass(kind, (torch.nn.Module, torch.optim.Optimizer, torch.quasirandom.SobolEngine)):
         return vars(item), kind
     if issubclass(kind, torch.Tensor):
         return _visit_tensor(undo, item) if kind in tensors.PLAIN else ()

@@ -13,10 +13,12 @@ from whynan._core import Excuse, Harm
 from whynan._handling import filters_later
 from whynan._torch import excuses, tensors
 from whynan._torch.incident import Incident
-from whynan._torch.recording import Aim, record
+from whynan._torch.recording import Aim, Recording, record
 from whynan._torch.sources import Site, is_framework
 from whynan._torch.tape import Entry, Gradient, Made, is_weight, outside_tensor
 from whynan._torch.training import Training
+
+_MOST_SCORES = 32
 
 
 @dataclass
@@ -45,8 +47,11 @@ class ResultCheck:
         self._last_backward = 0
         # The model calls of this batch whose results the script has tested or cleaned.
         self._handled: set[int] = set()
-        # The latest evaluation call, and the latest calls with a bad result and with a good score.
-        self._evaluated = self._failed = self._scored = 0
+        # The latest evaluation call, and the latest call with a bad result.
+        self._evaluated = self._failed = 0
+        # By serial, the scores that were read of the latest evaluation, and whether each is bad.
+        self._scores: dict[int, bool] = {}
+        self._has_bad_output = False  # In this evaluation.
         # A filter is no help if it leaves nothing, so this waits for a batch that is sound.
         self._filtered: Incident | None = None
         self._has_sound_batch = False
@@ -60,8 +65,10 @@ class ResultCheck:
         of_output = doubt if doubt is not None and doubt.evaluation is not None else None
         if not is_score and of_output is None:
             return
-        if not tensors.is_bad(result):
-            self._scored = model_call if is_score else self._scored
+        is_bad = tensors.is_bad(result)
+        if is_score and model_call == self._evaluated and len(self._scores) < _MOST_SCORES:
+            self._scores[made.entry.serial] = is_bad
+        if not is_bad:
             if of_output is not None:
                 self._drop_doubt_about(model_call)
             return
@@ -69,9 +76,9 @@ class ResultCheck:
             of_output.was_read = True
         if not is_score:
             return
-        has_good_output, self._failed = self._failed != model_call, model_call
+        self._failed = model_call
         if doubt is None or of_output is not None:
-            doubt = self._doubt_about(result, model_call, site, has_good_output=has_good_output)
+            doubt = self._doubt_about(result, model_call, site)
             if doubt is None:
                 return
             doubt.may_be_filtered |= of_output is not None and of_output.may_be_filtered
@@ -87,7 +94,7 @@ class ResultCheck:
         if self._doubt is not None and self._doubt.may_be_side_metric:
             self.settle()
         self._close_batch()
-        self._evaluated = entry.model_call
+        self._evaluated, self._scores = entry.model_call, {}
         # An infinite score may be a mask.
         bad = [t for t, peak in zip(outputs, tensors.peaks(outputs)) if math.isnan(peak)]
         if not bad:
@@ -96,14 +103,18 @@ class ResultCheck:
         if self._doubt is None:
             incident = training.incident_about(Harm.EVALUATION, bad, entry.site)
             if not excuses.is_probe(incident.subject):
+                self._has_bad_output = True
                 doubt = self._doubt = _Doubt(incident, entry.model_call, evaluation=entry)
                 doubt.may_be_filtered = filters_later(is_framework)
                 self._has_sound_batch |= doubt.may_be_filtered and excuses.has_sound_rows(bad)
 
-    def on_training_call(self) -> None:
+    def before_training_call(self, site: Site | None) -> None:
         """A script that passes over bad losses may never come to another backward pass."""
         doubt = self._doubt
-        if doubt is not None and doubt.loss is not None and doubt.loss.entry.outputs[0]() is None:
+        if doubt is None or doubt.loss is None:
+            return
+        assert isinstance(doubt.incident.subject, Recording)
+        if any(entry.snapshot and entry.site is site for entry in doubt.incident.subject.entries):
             loss, doubt.loss = doubt.loss, None
             if excuses.was_left(loss, self._training.tape):
                 self.settle()
@@ -137,7 +148,8 @@ class ResultCheck:
         """Call it before the weights change, after which nothing could be repeated."""
         self.settle()
         self._close_batch()
-        filtered, self._filtered, self._has_sound_batch = self._filtered, None, False
+        self._has_sound_batch = self._has_bad_output = False
+        filtered, self._filtered, self._scores = self._filtered, None, {}
         if filtered is not None:
             self._training.investigate(filtered)
 
@@ -145,12 +157,11 @@ class ResultCheck:
         doubt, self._doubt = self._doubt, None
         if doubt is None:
             return
-        incident, call = doubt.incident, doubt.evaluation
-        if call is not None and not doubt.was_read and excuses.is_unused(call, self._training.tape):
+        incident, call, tape = doubt.incident, doubt.evaluation, self._training.tape
+        incident.was_passed_over = incident.harm is Harm.LOSS
+        if call is not None and not doubt.was_read and excuses.is_unused(call, tape):
             incident.excuse = Excuse.UNUSED
-        elif doubt.may_be_side_metric and (
-            self._scored == doubt.model_call or excuses.is_only_printed(incident.site)
-        ):
+        elif doubt.may_be_side_metric and excuses.is_side_metric(incident, self._scores, tape):
             incident.excuse = Excuse.SIDE_METRIC
         elif doubt.may_be_filtered:
             self._filtered = self._filtered or incident
@@ -166,7 +177,7 @@ class ResultCheck:
             self._training.investigate(incident)
 
     def _doubt_about(
-        self, score: torch.Tensor, model_call: int, site: Site | None, *, has_good_output: bool
+        self, score: torch.Tensor, model_call: int, site: Site | None
     ) -> _Doubt | None:
         is_loss = score.requires_grad and self._training.tape.current.has_model_call
         harm = Harm.LOSS if is_loss else Harm.EVALUATION
@@ -177,7 +188,7 @@ class ResultCheck:
         doubt.loss = self._training.tape.current.find(score) if is_loss else None
         if model_call == self._evaluated:
             doubt.may_be_filtered = filters_later(is_framework)
-            doubt.may_be_side_metric = has_good_output and not excuses.is_loss(incident, model_call)
+            doubt.may_be_side_metric = not self._has_bad_output
         return doubt
 
     def _drop_doubt_about(self, model_call: int) -> None:

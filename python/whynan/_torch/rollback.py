@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from numbers import Real
+from typing import Any, Callable, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from whynan._torch import private, tensors
-from whynan._torch.modules import LARGEST_COPIED_BUFFER, Layout, unwrapped, without_wrappers
+from whynan._torch.modules import (
+    LARGEST_COPIED_BUFFER,
+    Layout,
+    copy_of_buffer,
+    unwrapped,
+    without_wrappers,
+)
 from whynan._torch.tape import Entry, bytes_of
 
 # Larger tensors are copied only once they have been seen to change, and up to this size in all.
 _MOST_BYTES_OF_LARGE_ONES = 24 << 20
-_LONGEST_COPIED_LIST = 4096
+_LONGEST_COPIED_LIST, _LONGEST_FOLLOWED_LIST = 4096, 16
+_CONTAINERS = (list, deque, dict, defaultdict)
 _PARAMETERS, _BUFFERS, _ATTRIBUTES = range(3)
-_NUMBERS = (int, float)
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class _Place(NamedTuple):
@@ -37,6 +46,13 @@ class _Slot(NamedTuple):
     tensor: torch.Tensor
     copy: torch.Tensor | None
     writes: int
+    original: torch.Tensor | None  # From before the script itself wrote to it, ahead of the call.
+
+    @property
+    def content(self) -> torch.Tensor | None:
+        if self.original is None or self.copy is None or not math.isnan(tensors.peak(self.copy)):
+            return self.copy
+        return self.original
 
 
 class Rollback:
@@ -46,12 +62,18 @@ class Rollback:
         self._changing: set[str] = set()
         self._layouts: set[Layout] = set()
         self._slots: dict[tuple[int, str], _Slot] = {}
-        # For the user's own classes: the attributes of a part, those before, and its lists.
+        # For the user's own classes: the attributes of a part, those before, and what they held.
         self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-        self._lists: list[tuple[Any, list[Any]]] = []
+        self._contents: list[Callable[[], object]] = []
         self._room = _MOST_BYTES_OF_LARGE_ONES
 
-    def before_call(self, entry: Entry, *, is_sharded: bool) -> None:
+    @property
+    def has_state(self) -> bool:
+        return bool(self._slots)
+
+    def before_call(
+        self, entry: Entry, originals: dict[int, torch.Tensor], *, is_sharded: bool
+    ) -> None:
         """Of a module in training mode. Sharding swaps weights and attributes as it likes."""
         snapshot, layout = entry.snapshot, entry.snapshot.layout
         if layout in self._layouts or not layout.has_state:
@@ -61,25 +83,24 @@ class Rollback:
         if snapshot.is_trial or layout not in self._places or len(parts) != layout.size:
             self._places[layout] = list(_places_in(parts, only_buffers=is_sharded))
         for place in self._places[layout]:
-            self._keep(_table_of(parts[place.part], place.table), place)
+            self._keep(_table_of(parts[place.part], place.table), place, originals)
         for position in () if is_sharded or len(parts) != layout.size else layout.users_parts:
             self._keep_attributes(vars(parts[position]), snapshot.attributes[position])
 
     def restore(self) -> None:
-        uncopied = [slot for slot in self._slots.values() if slot.copy is None]
-        for slot, peak in zip(uncopied, tensors.peaks([slot.tensor for slot in uncopied])):
-            if _writes_to(slot.tensor) != slot.writes or math.isnan(peak):
-                self.not_put_back.add(f"`{slot.place.path}`, of which no copy was kept")
-                self._changing.add(slot.place.path)
         for present, before in self._attributes.values():
             _restore_attributes(present, before)
-        for container, items in self._lists:
-            container.clear()
-            container.extend(items)
-        for slot in self._slots.values():
+        for refill in self._contents:
+            refill()
+        slots = list(self._slots.values())
+        for slot in slots:
             slot.table[slot.place.name] = slot.tensor
-            if slot.copy is not None:
-                put_back(slot.tensor, slot.copy)
+            if (content := slot.content) is not None:
+                put_back(slot.tensor, content)
+        for slot, peak in zip(slots, tensors.peaks([slot.tensor for slot in slots])):
+            if math.isnan(peak) or (slot.copy is None and _writes_to(slot.tensor) != slot.writes):
+                self.not_put_back.add(f"`{slot.place.path}`, of which there was no good copy")
+                self._changing.add(slot.place.path)
         for layout in self._layouts:
             layout.forget_spoiled_statistics()
 
@@ -87,10 +108,11 @@ class Rollback:
     def as_before(self) -> Iterator[None]:
         """For reading the models' tensors, in a job that must stay as it is."""
         with ExitStack() as stack:
-            for table, place, tensor, copy, _ in self._slots.values():
-                if place.name in table:
-                    stack.callback(table.__setitem__, place.name, table[place.name])
-                    table[place.name] = tensor if copy is None else copy
+            for slot in self._slots.values():
+                table, name, content = slot.table, slot.place.name, slot.content
+                if name in table:
+                    stack.callback(table.__setitem__, name, table[name])
+                    table[name] = slot.tensor if content is None else content
             yield
 
     def forget(self) -> None:
@@ -99,14 +121,16 @@ class Rollback:
         for slot in self._slots.values():
             if slot.copy is None and _writes_to(slot.tensor) != slot.writes:
                 self._changing.add(slot.place.path)
-        self._layouts, self._slots, self._attributes, self._lists = set(), {}, {}, []
+        self._layouts, self._slots, self._attributes, self._contents = set(), {}, {}, []
         self._room = _MOST_BYTES_OF_LARGE_ONES
 
     def forget_module(self, layout: Layout) -> None:
         if layout in self._layouts:
             self.forget()
 
-    def _keep(self, table: dict[str, Any], place: _Place) -> None:
+    def _keep(
+        self, table: dict[str, Any], place: _Place, originals: dict[int, torch.Tensor]
+    ) -> None:
         tensor, key = table.get(place.name), (id(table), place.name)
         if tensor is None or type(tensor) not in tensors.PLAIN or key in self._slots:
             return
@@ -115,14 +139,34 @@ class Rollback:
         if not is_copied and place.path in self._changing and bytes_of(tensor) <= self._room:
             is_copied, self._room = True, self._room - bytes_of(tensor)
         copy = tensor.detach().clone() if is_copied and not tensor.requires_grad else None
-        self._slots[key] = _Slot(table, place, tensor, copy, _writes_to(tensor))
+        self._slots[key] = _Slot(
+            table, place, tensor, copy, _writes_to(tensor), originals.get(id(tensor))
+        )
 
     def _keep_attributes(self, present: dict[str, Any], before: dict[str, Any]) -> None:
         if id(present) not in self._attributes:
             self._attributes[id(present)] = (present, before)
-            for item in before.values():
-                if type(item) in (list, deque) and len(item) <= _LONGEST_COPIED_LIST:
-                    self._lists.append((item, list(item)))
+            for name in before.keys() - _OF_ANY_MODULE:
+                self._keep_content(before[name], is_nested=False)
+
+    def _keep_content(self, item: Any, *, is_nested: bool) -> None:
+        kind = type(item)
+        if kind in _CONTAINERS and len(item) <= _LONGEST_COPIED_LIST and not is_nested:
+            content = item.copy()
+            self._contents.append(partial(_refill, item, content))
+            held = content.values() if isinstance(content, dict) else content
+            for each in held if len(item) <= _LONGEST_FOLLOWED_LIST else ():
+                self._keep_content(each, is_nested=True)
+        elif kind.__name__ == "ndarray":
+            if item.size <= LARGEST_COPIED_BUFFER and item.flags.writeable:
+                self._contents.append(partial(item.__setitem__, ..., item.copy()))
+        elif is_nested and (copy := copy_of_buffer(item)) is not item:
+            self._contents.append(partial(put_back, item, copy))
+
+
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(content)
 
 
 def put_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
@@ -160,9 +204,13 @@ def _writes_to(tensor: torch.Tensor) -> int:
 
 
 def _restore_attributes(present: dict[str, Any], before: dict[str, Any]) -> None:
-    """Only tensors and numbers: anything else may be a trainer's own bookkeeping."""
+    """Only arrays and numbers: anything else may be a trainer's own bookkeeping."""
     for name, item in before.items():
         now = present.get(name, item)
-        is_state = isinstance(item, torch.Tensor) or isinstance(now, torch.Tensor)
-        if now is not item and (is_state or type(item) in _NUMBERS):
+        is_number = isinstance(item, Real) and not isinstance(item, bool)
+        if now is not item and (is_number or _is_array(item) or _is_array(now)):
             present[name] = item
+
+
+def _is_array(item: object) -> bool:
+    return isinstance(item, torch.Tensor) or type(item).__name__ == "ndarray"

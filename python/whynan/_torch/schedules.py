@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Sequence
+from numbers import Real
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -55,10 +56,10 @@ class OwnSchedules:
 
 def _numbers_in(table: State) -> State:
     return {
-        name: type(item)(item)
+        name: item.copy() if type(item) is list else item
         for name, item in table.items()
-        if type(item) in (int, float, bool)
-        or (type(item) in (list, tuple) and item and all(type(n) in (int, float) for n in item))
+        if isinstance(item, Real)
+        or (type(item) in (list, tuple) and item and all(isinstance(each, Real) for each in item))
     }
 
 

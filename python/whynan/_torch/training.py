@@ -9,7 +9,7 @@ import torch
 from whynan._core import Harm, Report
 from whynan._growth import GrowthWatch
 from whynan._options import Options
-from whynan._torch import private
+from whynan._torch import private, tensors
 from whynan._torch.aftermath import Aftermath
 from whynan._torch.draws import Draws
 from whynan._torch.dropping import Dropper
@@ -44,7 +44,7 @@ class Training:
         self.growth = GrowthWatch(warn)
         self.only_reports = options.on_nan == "report"
         self.goes_on = options.on_nan != "stop"
-        self.aftermath = Aftermath()
+        self.aftermath = Aftermath(self.weights)
         self.rollback: Rollback | None = None
         self.dropper: Dropper | None = None
         self.last_good: LastGood | None = None
@@ -128,10 +128,10 @@ class Training:
         """The models as they were before the bad step, for a script that saves them as it stops."""
         assert self.rollback is not None
         self.rollback.restore()
-        if not self.update_copies.undo(incident.step):
-            self.rollback.not_put_back.add(
-                "the step's update, as the weights are too large to copy"
-            )
+        is_undone = self.update_copies.undo(incident.step)
+        weight = incident.tensor if incident.harm is Harm.WEIGHTS else None
+        if not is_undone or (isinstance(weight, torch.Tensor) and tensors.is_bad(weight)):
+            self.rollback.not_put_back.add("the step's update, of whose weights there was no copy")
 
     def _on_lost_module(self, layout: Layout) -> None:
         """It may come in the middle of anything. No repeat is possible without that module."""

@@ -43,6 +43,7 @@ class Watch:
         self._tape, self._weights = training.tape, training.weights
         self.endings = EndingCheck(training)
         self._holdings = training.holdings
+        self._changes_seen = 0
         self._passes_in_segment = 0
         self._passes_since_update = 0
         self._is_updating_by_hand = False
@@ -63,6 +64,7 @@ class Watch:
         if self._tape.is_full:
             self._make_room()
         if kind.is_opaque:
+            self._results.before_training_call(site)
             is_shed = self._holdings.may_be_too_much and self._is_cut_before(function, site)
             entry = self._begin(kind, function, args, kwargs, site)
             if is_shed:  # Only now, so that the call still knows which of its inputs are caches.
@@ -309,7 +311,9 @@ class Watch:
         if isinstance(module, torch.nn.Module):
             layout = self._weights.layout_of(module, entry.site)
             entry.snapshot = layout.snapshot(module)
-            layout.last_call = entry.serial
+            layout.first_call, layout.last_call = layout.first_call or entry.serial, entry.serial
+            if entry.snapshot.bytes:
+                self._tape.current.bytes += entry.snapshot.bytes
             self._tape.current.size += layout.size // 4
             if layout.has_weights:
                 entry.model_call = entry.serial
@@ -325,7 +329,9 @@ class Watch:
     def _prepare_rollback(self, rollback: Rollback, entry: Entry) -> None:
         if not (entry.grad_enabled or self._tape.has_graph or self._is_amid_step):
             rollback.forget_module(entry.snapshot.layout)  # It only gathers statistics.
-        rollback.before_call(entry, is_sharded=self._weights.is_sharded)
+        rollback.before_call(
+            entry, self._tape.current.originals, is_sharded=self._weights.is_sharded
+        )
         if self.training.dropper is not None:
             self.training.dropper.draws.note(entry)
 
@@ -348,7 +354,7 @@ class Watch:
         training, module, layout = self.training, entry.function, entry.snapshot.layout
         if entry.snapshot.is_trial:
             layout.learn_generators(entry.snapshot.randomness)
-            layout.learn_caches(entry.snapshot)
+            layout.learn_what_changes(entry.snapshot)
             if layout.is_compiled:
                 training.compiled.add(type(private.uncompiled(module) or module).__name__)
         # Under sharding the loss shows it, at a point where all ranks can share their weights.
@@ -361,8 +367,6 @@ class Watch:
             # With no loader, nothing else may end a segment for a long time.
             self._tape.current.size += _SIZE_OF_AN_EVALUATION
             self._results.on_evaluation(entry, outputs)
-        elif layout.has_weights:
-            self._results.on_training_call()
 
     def _check_statistics(self, entry: Entry) -> None:
         statistic = entry.snapshot.layout.newly_spoiled_statistic()
@@ -395,11 +399,21 @@ class Watch:
             if training.aftermath.has_failure and training.only_reports:
                 self._weights.set_aside_spoiled()
             self._weights.survey(losses, training.step)
+        if training.only_reports and self._changes_seen != self._weights.changes:
+            self._changes_seen = self._weights.changes
+            self._start_afresh()
         self.gradients.check_loss(entry, losses)
         self._results.on_backward(entry)
         is_first_of_step = self._passes_since_update == 0 and training.progress.has_updated
         if is_first_of_step and not training.are_gradients_cleared:
             training.are_gradients_cleared = self.gradients.are_clear()
+
+    def _start_afresh(self) -> None:
+        """A model was restored or replaced. Its optimizer may still hold the earlier failure."""
+        if self.training.aftermath.has_failure:
+            self.training.aftermath.close()
+            self._bad_state.clear()
+            self.training.last_optimizer = lambda: None
 
     def _count_backward(self) -> None:
         training = self.training
@@ -493,7 +507,9 @@ class Watch:
                 return None
         entry = self._begin(kind, function, args, kwargs, site)
         entry.written, entry.original = owner, original
-        if kind.cleans and not entry.grad_enabled:
+        # To store a model's output in a larger tensor cleans nothing.
+        source = self._tape.current.find(args[-1]) if kind.name == "__setitem__" else None
+        if kind.cleans and not entry.grad_enabled and not (source and source.entry.model_call):
             self._results.on_cleaning(entry.model_call)
         return entry
 

@@ -111,6 +111,14 @@ class Weights:
         for group in groups:
             self._is_stale |= self._ruins.add_if_spoiled(group)
 
+    def has_spoiled_model_run_since(self, serial: int) -> bool:
+        for layout in list(self._layouts.values()):
+            module = layout.module() if layout.last_call > serial else None
+            weight = None if module is None else next(module.parameters(), None)
+            if weight is not None and not self._ruins.without([weight]):
+                return True
+        return False
+
     def weigh(self, step: int, rate: float | None) -> torch.Tensor | None:
         """Add the weights to the history, and return the first that has turned bad."""
         weights = self.alive()
