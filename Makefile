@@ -13,7 +13,8 @@ OLDEST ?= build/env-oldest
 # With bytecode kept, each process that a test starts saves many seconds of imports.
 IN_STACK := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 SHORT_SET := $(patsubst %,tests/python/test_%.py,patches sources \
-  $(addprefix torch_,private causes data fixes functions healthy loops no_trace stacks))
+  $(addprefix torch_,private causes data fixes functions healthy loops no_trace stacks) \
+  $(addprefix tensorflow_,excuses no_trace report run versions))
 
 .PHONY: build demo test test-full test-stacks bench fuzz wheel format clean
 .PHONY: setup test-cpp test-python test-newest test-oldest lint tidy sanitized

@@ -110,7 +110,6 @@ def test_a_py_function_that_takes_from_a_stream_is_refused_and_the_report_says_s
         for number in range(99):
             waiting.put(number)
         take = waiting.get if kind == "queue" else numbers.__next__
-        take = (lambda: next(numbers)) if kind == "iterator" else take
         return [*train_with(in_python(lambda _: float(take()))), take()]
 
     assert "a Python function cannot run again" in str(report_of(train, capfd))
@@ -212,6 +211,9 @@ def test_short_memory_leaves_what_is_known_and_the_job_lives(monkeypatch, capfd)
 
 @pytest.mark.parametrize("wrap", [None, tf.function, eager])
 def test_a_deleted_model_and_its_data_are_freed(wrap):
+    if wrap is None and keras.__version__.startswith("2."):
+        pytest.skip("the `fit` of Keras 2 leaves more behind than could be told apart")
+
     def train():
         weights = [
             keras.layers.Dense(1 << 22, use_bias=False),

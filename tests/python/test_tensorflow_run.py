@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -42,6 +43,7 @@ def assert_names_the_log(done, report):
     assert (finding["rule"], place["line"], place["step"]) == ("domain/negative-argument", 12, 2)
 
 
+@pytest.mark.skipif(version("keras").startswith("2."), reason="the script needs Keras 3")
 def test_a_capsule_replays_without_the_script(tmp_path):
     home, elsewhere = tmp_path / "home", tmp_path / "elsewhere"
     home.mkdir()

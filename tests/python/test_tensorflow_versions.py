@@ -39,6 +39,21 @@ def test_a_hook_that_fails_its_trial_is_taken_out_with_its_partner(name, monkeyp
     assert f"GradientTape.{name}" in str(watched.report)
 
 
+def test_an_error_from_a_hook_is_owned_up_to(monkeypatch, capsys):
+    monkeypatch.setattr("whynan._tensorflow.marking._Attributes", None)
+    with pytest.raises(TypeError), whynan.watch() as watched:
+        STYLES["function"](*table())
+    assert "this error is whynan's own" in capsys.readouterr().err
+    assert "whynan ended the script" in " ".join(str(watched.report).split())
+    assert watched.report.verdict == "incomplete"
+
+
+def test_an_error_of_the_scripts_that_passes_a_hook_stays_the_scripts(capsys):
+    with pytest.raises(ValueError, match="incompatible"), whynan.watch():
+        STYLES["fit"](np.ones((8, 3)), np.ones((8, 1)))
+    assert "whynan's own" not in capsys.readouterr().err
+
+
 def test_random_numbers_go_on_alike_after_a_fault_in_the_watch(monkeypatch):
     def train(after_step):
         tf.random.set_seed(0)

@@ -7,7 +7,12 @@ from contextlib import nullcontext, suppress
 
 from whynan import _bad_batch, _core
 from whynan._adapter import Host
-from whynan._announcements import announce_fault, announce_missing_hook, announce_warning
+from whynan._announcements import (
+    announce_crash,
+    announce_fault,
+    announce_missing_hook,
+    announce_warning,
+)
 from whynan._boot.facts import describe_error, encodable
 from whynan._core import Damage, Harm
 from whynan._failures import Causes, Skips
@@ -15,7 +20,7 @@ from whynan._guard.signals import is_from_signal_handler
 from whynan._shown_warnings import warnings_silenced
 from whynan._tensorflow import marking, private, user_code
 from whynan._tensorflow.diagnosis import Diagnosis
-from whynan._tensorflow.hooks import Hooks
+from whynan._tensorflow.hooks import Hooks, is_raised_by_a_hook
 from whynan._tensorflow.keras_hooks import KerasHooks
 from whynan._tensorflow.recorder import Recorder
 from whynan._tensorflow.sessions import Sessions
@@ -60,6 +65,8 @@ class TensorFlowAdapter:
     def finish(self, error: BaseException | None) -> _core.Report:
         self._hooks.remove()
         self._has_ended = self._watch.has_ended = True
+        if isinstance(error, Exception) and not self._has_stopped and is_raised_by_a_hook(error):
+            self._fault = announce_crash(error)
         if not self._has_stopped and not self._fault:
             try:
                 self._watch.explain(error)
@@ -123,7 +130,8 @@ class TensorFlowAdapter:
             self._has_stopped, self._hooks.is_on = True, False
             _bad_batch.keep(diagnosis.subject.batch_as_given)
             # A graph has made its update by the time that anything can be seen.
-            step.store.write(step.variables)
+            if damage is not Damage.EVALUATION:
+                step.store.write(step.variables)
         self._publish()
         if self._options.state_path:
             self._save_state(self._watch.before_blow_up(step) if _has_diverged(found) else step)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import os
+import re
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +15,11 @@ from typing import Any, Callable
 from whynan._boot.facts import describe_error
 from whynan._patches import Function, Patches, WrapperFor
 from whynan._tensorflow import private
+
+# TensorFlow and Keras take their own frames out of a traceback, which may then end in a hook.
+_PASSES_A_CALL_ON = re.compile(
+    r"\b(original|call_flat|do_run|record|check|fit|evaluate|make|train|next\w*|get_next\w*)\("
+)
 
 
 class Hooks:
@@ -108,6 +116,15 @@ class Hooks:
     def remove(self) -> None:
         self.is_on = False
         self._patches.undo()
+
+
+def is_raised_by_a_hook(error: Exception) -> bool:
+    """Whether whynan's own code raised it, and did not merely pass a call on."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames or os.path.dirname(frames[-1].filename) != os.path.dirname(__file__):
+        return False
+    line = frames[-1].line
+    return line is not None and _PASSES_A_CALL_ON.search(line) is None
 
 
 def _try(wrapper_for: WrapperFor, signature: inspect.Signature, listener: Function | None) -> None:

@@ -122,7 +122,13 @@ def _attribute_types(op_type: str) -> dict[str, str]:
 def plain_attributes(op_type: str, given: Mapping[str, Any]) -> Attributes:
     """One spelling for those of a graph's op and of an eager one, which `run_op` takes too."""
     types = _attribute_types(op_type)
-    return {name: _plain(types[name], item) for name, item in given.items() if name in types}
+    known = {name: item for name, item in given.items() if name in types}
+    # An eager op that is given None takes its default.
+    return {
+        name: _plain(types[name], item)
+        for name, item in known.items()
+        if item is not None or types[name] == "shape"
+    }
 
 
 def _plain(kind: str, item: Any) -> Any:

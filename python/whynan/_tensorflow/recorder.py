@@ -113,7 +113,8 @@ class Recorder:
         for each in (step.variables, step.given, held):
             if key in each:
                 each[key] = _DELETED
-        if key in step.trained:
+        if key in step.trained and step.program.marks:  # The step can no longer be repeated.
+            step.given = dict.fromkeys(step.given, _DELETED)
             step.datasets, step.program.marks = [], []
 
     def _adopt_bad_loss(self, step: Step) -> None:

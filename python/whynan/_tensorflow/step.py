@@ -69,7 +69,9 @@ class Step:
     def used_variables(self) -> list[Key]:
         """An eager step has the values of all variables, also of other models."""
         known = [key for key in self.variables if key in self.store]
-        return [key for key in known if key in self.given or isinstance(key, str)]
+        return [
+            key for key in known if key in self.given or key in self.trained or isinstance(key, str)
+        ]
 
     def inputs_of_losses(self) -> set[Any]:
         """An eager step also holds what the loop did with the batch before."""

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import MethodType
+from types import MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -129,6 +129,8 @@ def _note_state(undo: ExitStack, function: Any) -> None:
                 undo.callback(np.copyto, item, item.copy())
         elif issubclass(kind, io.IOBase) and (item.closed or item.writable()):
             pass  # The guard drops what is written.
+        elif kind is MethodWrapperType:
+            return (item.__self__,)
         elif kind is queue.SimpleQueue or (kind is MethodType and _is_queue(item.__self__)):
             raise RefusedError("it uses a queue")  # In a way that gets past the guard.
         elif issubclass(kind, Iterator):
