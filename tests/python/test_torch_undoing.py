@@ -327,3 +327,17 @@ def test_a_stop_says_when_it_could_not_undo_an_update(monkeypatch):
     monkeypatch.setattr(update_copies, "_MOST_BYTES", 0)
     report = failure_of(lambda: fit(network(), [regression()], rate=math.inf))
     assert "not put back: the step's update" in str(report)
+
+
+@pytest.mark.parametrize("earlier_passes", [0, 1])
+def test_a_stop_at_a_bad_loss_leaves_the_gradients_as_they_were(earlier_passes):
+    model, before = nn.Linear(4, 1), []
+
+    def train():
+        for _ in range(earlier_passes):
+            model(torch.ones(1, 4)).backward()
+        before.append(copy.deepcopy(model.weight.grad))
+        (model(torch.ones(1, 4)) - 99).sqrt().backward()
+
+    failure_of(train)
+    torch.testing.assert_close(model.weight.grad, before[0])

@@ -73,7 +73,8 @@ class GradientCheck:
             self.put_off(partial(self._read_loss, backward, losses))
             return
         self._read_loss(backward, losses)
-        if self._training.only_reports:
+        is_alone = dropper is None and self._training.ranks.rank is None
+        if self._training.only_reports or is_alone:
             return
         if not math.isfinite(self._loss) or (dropper and self._has_failed_already(backward)):
             self._spoil_gradients()

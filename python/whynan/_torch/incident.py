@@ -39,6 +39,7 @@ class Incident:
     loss_scale: float | None = None
     spoils_the_model: bool = False  # It was passed over, and now turns out to reach the update.
     was_passed_over: bool = False  # By the script itself, which began no backward pass.
+    had_no_gradients: bool = False  # Before the backward pass that its diagnosis waited for.
     held: Sequence[object] = ()  # The models and datasets that a repeat needs.
     is_common: bool = False  # It was seen at an update, where all ranks see it.
 

@@ -118,8 +118,14 @@ class Training:
             self.is_investigating = False
 
     def investigate_after_backward(self, incident: Incident) -> None:
-        """A hook on a weight may update it during the backward pass, so then it cannot wait."""
-        if self.goes_on and not any(map(private.has_gradient_hook, self.weights.alive())):
+        """A hook on a weight may update it during the backward pass, so then it cannot wait.
+
+        Nor can a stop, if the pass would spoil gradients that are there, or those of other ranks.
+        """
+        weights = self.weights.alive()
+        is_undoable = self.ranks.rank is None and all(each.grad is None for each in weights)
+        if (self.goes_on or is_undoable) and not any(map(private.has_gradient_hook, weights)):
+            incident.had_no_gradients = is_undoable
             self.postponed.append(incident)
         else:
             self.investigate(incident)
@@ -128,6 +134,8 @@ class Training:
         """The models as they were before the bad step, for a script that saves them as it stops."""
         assert self.rollback is not None
         self.rollback.restore()
+        for each in self.weights.alive() if incident.had_no_gradients else ():
+            each.grad = None
         is_undone = self.update_copies.undo(incident.step)
         weight = incident.tensor if incident.harm is Harm.WEIGHTS else None
         if not is_undone or (isinstance(weight, torch.Tensor) and tensors.is_bad(weight)):
