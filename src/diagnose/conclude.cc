@@ -66,6 +66,7 @@ bool has_failure(const ReportData& report) {
 // code ended with the very error that they name, or whynan stopped it.
 std::optional<std::string> link_to_ending(const ReportData& report,
                                           const std::optional<Ending>& ending) {
+  if (std::ranges::count(report.remarks, own_crash()) > 0) return std::nullopt;
   if (!has_failure(report)) return "whynan saw no numeric failure up to that point";
   const auto is_harmless = [](const Finding& finding) {
     return finding.role == Role::kWarning || was_survived(finding);
@@ -83,6 +84,8 @@ std::optional<std::string> link_to_ending(const ReportData& report,
 }
 
 }  // namespace
+
+Note own_crash() { return {"crash", "the error that ended the script is whynan's own"}; }
 
 ReportData conclude(std::span<const Process> processes, const std::optional<Ending>& ending) {
   const bool failed =

@@ -16,4 +16,7 @@ ReportData conclude(std::span<const Process> processes, const std::optional<Endi
 // if incomplete, else 0.
 int exit_status(const ReportData& report);
 
+// With this remark in a process's report, the crash is not held against the script.
+Note own_crash();
+
 }  // namespace whynan::diagnose

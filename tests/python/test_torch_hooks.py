@@ -103,5 +103,5 @@ def test_an_error_from_a_hook_is_owned_up_to(capsys):
         train()
     assert "is whynan's own" in capsys.readouterr().err
     assert "whynan ended the script" in " ".join(str(watched.report).split())
-    assert watched.report.verdict == "incomplete"
+    assert (watched.report.verdict, watched.report.findings) == ("incomplete", [])
     assert "whynan/_torch" in str(caught.traceback[-1].path)

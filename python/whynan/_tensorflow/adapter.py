@@ -67,6 +67,7 @@ class TensorFlowAdapter:
         self._has_ended = self._watch.has_ended = True
         if isinstance(error, Exception) and not self._has_stopped and is_raised_by_a_hook(error):
             self._fault = announce_crash(error)
+            self._findings.own_up_to_crash()
         if not self._has_stopped and not self._fault:
             try:
                 self._watch.explain(error)

@@ -69,6 +69,7 @@ class TorchAdapter:
         self._has_ended = True
         if isinstance(error, Exception) and not self._has_stopped and is_raised_by_a_hook(error):
             self._fault = announce_crash(error)
+            self._findings.own_up_to_crash()
         if not self._has_stopped and not self._fault:
             try:
                 training.is_device_lost = training.is_device_lost or has_lost_device(error)
