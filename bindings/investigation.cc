@@ -1,10 +1,12 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <functional>
+#include <memory>
 #include <utility>
 
 #include "bindings.h"
@@ -16,16 +18,26 @@ namespace whynan::bindings {
 namespace {
 
 using namespace nb::literals;
-using RunExperiment = std::function<Trace(Experiment)>;
-using AttemptRemedy = std::function<Trial(Experiment)>;
+// Python may keep an experiment for longer than the call, so it shares one of its own.
+using Shared = std::shared_ptr<Experiment>;
+using RunExperiment = std::function<Trace(Shared)>;
+using AttemptRemedy = std::function<Trial(Shared)>;
+
+template <class Result>
+Result answer_of(const std::function<Result(Shared)>& ask, Experiment& experiment) {
+  const Shared shared = std::make_shared<Experiment>(experiment);
+  Result result = ask(shared);
+  experiment.made = shared->made;
+  return result;
+}
 
 class PythonSubject : public Subject {
  public:
   PythonSubject(RunExperiment run, std::optional<AttemptRemedy> attempt)
       : run_(std::move(run)), attempt_(std::move(attempt)) {}
-  Trace run(const Experiment& experiment) override { return run_(experiment); }
-  Trial attempt(const Experiment& experiment) override {
-    return attempt_ ? (*attempt_)(experiment) : Subject::attempt(experiment);
+  Trace run(Experiment& experiment) override { return answer_of(run_, experiment); }
+  Trial attempt(Experiment& experiment) override {
+    return attempt_ ? answer_of(*attempt_, experiment) : Subject::attempt(experiment);
   }
 
  private:
@@ -125,14 +137,37 @@ void bind_experiment(nb::module_& m) {
       .value("REPEAT", Experiment::Action::kRepeat)
       .value("REVISIT", Experiment::Action::kRevisit)
       .value("RELOAD", Experiment::Action::kReload);
+  nb::enum_<Change>(m, "Change")
+      .value("ROWS", Change::kRows)
+      .value("SEED", Change::kSeed)
+      .value("REPLACE_NON_FINITE", Change::kReplaceNonFinite)
+      .value("POISON_NEW_MEMORY", Change::kPoisonNewMemory)
+      .value("WIDEN", Change::kWiden)
+      .value("ONE_THREAD", Change::kOneThread)
+      .value("GRADIENT_SCALE", Change::kGradientScale)
+      .value("PATCHES", Change::kPatches)
+      .value("WITHOUT_TRANSFORM", Change::kWithoutTransform)
+      .value("BATCH_STATISTICS", Change::kBatchStatistics)
+      .value("RUNNING_STATISTICS", Change::kRunningStatistics)
+      .value("INITIALISE_NON_FINITE", Change::kInitialiseNonFinite)
+      .value("INITIALISE_ABSURD", Change::kInitialiseAbsurd)
+      .value("OPTIMIZER_SETTINGS", Change::kOptimizerSettings);
   bind_record<Experiment>(m, "Experiment")
+      .def(
+          "confirm",
+          [](Experiment& experiment, const nb::args& changes) {
+            for (const nb::handle change : changes)
+              experiment.made.insert(nb::cast<Change>(change));
+          },
+          nb::sig("def confirm(self, *changes: Change) -> None"),
+          "Says that these changes are made, if the experiment asks for them.")
       .def_rw("action", &Experiment::action)
       .def_rw("record_ops", &Experiment::record_ops)
       .def_rw("batch", &Experiment::batch, accepts_none())
       .def_rw("rows", &Experiment::rows)
       .def_rw("seed", &Experiment::seed, accepts_none())
       .def_rw("sought", &Experiment::sought, accepts_none())
-      .def_rw("mend", &Experiment::mend)
+      .def_rw("replace_non_finite", &Experiment::replace_non_finite)
       .def_rw("poison_new_memory", &Experiment::poison_new_memory)
       .def_rw("widen", &Experiment::widen)
       .def_rw("one_thread", &Experiment::one_thread)

@@ -1,6 +1,9 @@
 #include "investigate/bench.h"
 
 #include <algorithm>
+#include <set>
+#include <string>
+#include <utility>
 
 #include "blame/harm.h"
 
@@ -14,9 +17,14 @@ Bench::Bench(Subject& subject, const Sighting& sighting) : subject_(subject), si
   }
 }
 
-Trace Bench::run(const Experiment& experiment) {
+Trace Bench::run(Experiment experiment) {
+  const std::set<Change> asked = experiment.changes();
   Trace trace = subject_.run(experiment);
   validate(trace);
+  if (!trace.targets.empty() && !std::ranges::includes(experiment.made, asked)) {
+    const std::string why = "this framework's adapter cannot make the experiment";
+    return {.batches = std::move(trace.batches), .error = why, .gaps = {why}};
+  }
   return trace;
 }
 
@@ -27,7 +35,7 @@ Outcome Bench::outcome_of(const Trace& trace) const {
 
 Outcome Bench::test(Experiment experiment) {
   // An error is told from its ops, and mending addresses values by their place among them.
-  experiment.record_ops = sighting_.harm == Harm::kError || !experiment.mend.empty();
+  experiment.record_ops = sighting_.harm == Harm::kError || !experiment.replace_non_finite.empty();
   return outcome_of(run(experiment));
 }
 
@@ -35,7 +43,9 @@ Trial Bench::attempt(Experiment remedy) {
   remedy.record_ops = false;
   remedy.gradient_scale = baseline_.gradient_scale;
   remedy.poison_new_memory = baseline_.poison_new_memory;
-  return subject_.attempt(remedy);
+  const std::set<Change> asked = remedy.changes();
+  const Trial trial = subject_.attempt(remedy);
+  return std::ranges::includes(remedy.made, asked) ? trial : Trial{.is_refused = true};
 }
 
 }  // namespace whynan

@@ -16,7 +16,7 @@ class Bench {
   Experiment& baseline() { return baseline_; }
 
   // Throws std::invalid_argument if the subject returns a malformed trace.
-  Trace run(const Experiment& experiment);
+  Trace run(Experiment experiment);
   Outcome outcome_of(const Trace& trace) const;
   // Runs `experiment` as cheaply as its outcome allows.
   Outcome test(Experiment experiment);

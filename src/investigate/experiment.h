@@ -3,6 +3,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,24 @@ namespace whynan {
 
 // In `Experiment::rows`: a sample of the same dataset that is not in the batch.
 inline constexpr int kOtherSample = -1;
+
+// Each way in which an experiment can differ from the failing step. Its field has the details.
+enum class Change {
+  kRows,
+  kSeed,
+  kReplaceNonFinite,
+  kPoisonNewMemory,
+  kWiden,
+  kOneThread,
+  kGradientScale,
+  kPatches,
+  kWithoutTransform,
+  kBatchStatistics,
+  kRunningStatistics,
+  kInitialiseNonFinite,
+  kInitialiseAbsurd,
+  kOptimizerSettings,
+};
 
 // The default is the failing step as it was, except that uninitialised memory holds zeros.
 struct Experiment {
@@ -36,7 +55,7 @@ struct Experiment {
   std::optional<double> sought{};
 
   // Values of the unchanged repeat whose bad elements are replaced with finite ones.
-  std::vector<ValueId> mend{};
+  std::vector<ValueId> replace_non_finite{};
   bool poison_new_memory = false;  // Fill it with NaN.
   bool widen = false;              // Compute in float32 what was in 16 bits.
   bool one_thread = false;
@@ -58,6 +77,12 @@ struct Experiment {
   double absurd_weight = std::numeric_limits<double>::infinity();
   // Other values for keys of `Sighting::optimizer_settings`; only for `Harm::kWeights`.
   std::map<std::string, double> optimizer_settings{};
+
+  // The subject's answer. An experiment with a change that is missing here counts as refused, so a
+  // field that an adapter does not read can never pass for tried.
+  std::set<Change> made{};
+
+  std::set<Change> changes() const;
 };
 
 // What a whole step gave: forwards to the loss and back to the weights, whichever part had failed.
@@ -79,13 +104,14 @@ struct Trial {
   std::string changed_line{};
 };
 
-// A failing step that can be run again. An experiment leaves the program as it found it.
+// A failing step that can be run again. An experiment leaves the program as it found it, and
+// notes in `Experiment::made` each change that it has made.
 class Subject {
  public:
   virtual ~Subject() = default;
-  virtual Trace run(const Experiment& experiment) = 0;
+  virtual Trace run(Experiment& experiment) = 0;
   // Tries a remedy, and records no ops. It is first asked for the unchanged step, which must fail.
-  virtual Trial attempt(const Experiment& /*experiment*/) { return {.is_refused = true}; }
+  virtual Trial attempt(Experiment& /*experiment*/) { return {.is_refused = true}; }
 };
 
 }  // namespace whynan

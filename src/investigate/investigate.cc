@@ -34,7 +34,7 @@ void choose_origin(Bench& bench, const std::vector<Origin>& origins, rules::Inqu
 
   Experiment experiment = bench.baseline();
   for (std::size_t i = 0; i < std::min(unmeant, kMaxMends); ++i) {
-    experiment.mend = {origins[i].value};
+    experiment.replace_non_finite = {origins[i].value};
     if (bench.test(experiment) == Outcome::kCured) {
       inquiry.origin = origins[i];
       return;
@@ -51,9 +51,9 @@ void choose_origin(Bench& bench, const std::vector<Origin>& origins, rules::Inqu
         });
     return;
   }
-  experiment.mend.clear();
+  experiment.replace_non_finite.clear();
   for (auto origin = origins.begin(); origin != masks; ++origin)
-    experiment.mend.push_back(origin->value);
+    experiment.replace_non_finite.push_back(origin->value);
   const std::vector<Origin> left = blame::origins_of_harm(bench.run(experiment), bench.sighting());
   if (!left.empty() && left.front().is_mask) inquiry.origin = *masks;
 }

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from whynan import _core
-from whynan._core import OpClass, PatchKind, Phase, Provenance
+from whynan._core import Change, OpClass, PatchKind, Phase, Provenance
 from whynan._tensorflow import formulas, op_evidence, op_table, private, tensors
 from whynan._tensorflow.interpreter import Datum, Outcome, Scope
 from whynan._tensorflow.private import Attributes, Tensor
@@ -85,7 +85,6 @@ class Attempt(Repeat):
         self._is_taping = False
         self._losses_to_tape = math.inf
         self._gradients: dict[int, list[Any]] = {}
-        self._has_changed_a_setting = False
         self._widened_in: str | None = None
 
     def expect(self, unchanged: Outcome) -> None:
@@ -99,10 +98,8 @@ class Attempt(Repeat):
             outcome = super().play()
         if outcome.losses and not outcome.gradients and outcome.error is None:
             self._derive_all(outcome)
-        has_setting = self.experiment.use_batch_statistics or self.experiment.optimizer_settings
-        has_missed_it = has_setting and not self._has_changed_a_setting
-        if has_missed_it or not all(use.is_made for use in self._uses):
-            raise RefusedError
+        if all(use.is_made for use in self._uses):
+            self.experiment.confirm(Change.PATCHES)
         return outcome
 
     def _derive_all(self, outcome: Outcome) -> None:
@@ -119,11 +116,22 @@ class Attempt(Repeat):
     def enter(self, datum: Datum) -> Datum:
         datum = super().enter(datum)
         is_state = datum.provenance in (Provenance.PARAMETER, Provenance.BUFFER)
-        if is_state and self.experiment.initialise_bad_state and tensors.is_bad(datum.tensor):
-            datum.tensor = _fresh(datum)
+        if is_state and self.experiment.initialise_bad_state:
+            self._initialise(datum)
         if is_state:
             self._follow(datum)
         return datum
+
+    def _initialise(self, state: Datum) -> None:
+        summary = tensors.stats_of(state.tensor)
+        is_weight = state.provenance is Provenance.PARAMETER
+        if is_weight and max(-summary.min, summary.max) >= self.experiment.absurd_weight:
+            self.experiment.confirm(Change.INITIALISE_ABSURD)
+        elif tensors.is_bad(state.tensor):
+            self.experiment.confirm(Change.INITIALISE_NON_FINITE)
+        else:
+            return
+        state.tensor = _fresh(state)
 
     def _follow(self, state: Datum) -> None:
         is_taped = self._is_taping and len(self.outcome.losses) < self._losses_to_tape
@@ -143,7 +151,7 @@ class Attempt(Repeat):
         if self._adds_optimizers_epsilon(node, inputs):
             epsilon = self.experiment.optimizer_settings["eps"]
             changed[1] = Datum(tf.constant(epsilon, inputs[1].tensor.dtype))
-            self._has_changed_a_setting = True
+            self.experiment.confirm(Change.OPTIMIZER_SETTINGS)
         if self.experiment.use_batch_statistics and result is None:
             result = self._with_batch_statistics(node, inputs)
         if result is not None:
@@ -259,7 +267,7 @@ class Attempt(Repeat):
             and not node.attributes["is_training"]
         ):
             x, scale, offset = (each.tensor for each in inputs[:3])
-            self._has_changed_a_setting = True
+            self.experiment.confirm(Change.BATCH_STATISTICS)
             layout, epsilon = node.attributes["data_format"], node.attributes["epsilon"]
             return tf.compat.v1.nn.fused_batch_norm(
                 x, scale, offset, epsilon=epsilon, data_format=layout
@@ -267,7 +275,7 @@ class Attempt(Repeat):
         norm = formulas.stored_normalisation(node, inputs)
         if norm is None:
             return None
-        self._has_changed_a_setting = True
+        self.experiment.confirm(Change.BATCH_STATISTICS)
         x, shape = norm.x.tensor, norm.mean.tensor.shape.as_list()
         axes = [i for i, size in enumerate([1] * (x.shape.rank - len(shape)) + shape) if size == 1]
         mean, variance = tf.nn.moments(x, axes, keepdims=True)

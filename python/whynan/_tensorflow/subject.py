@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from whynan import _core
-from whynan._core import Action, Harm, Provenance
+from whynan._core import Action, Change, Harm, Provenance
 from whynan._sources import cpu_name, earlier_faults
 from whynan._tensorflow import pipeline, reload, tensors
 from whynan._tensorflow.batch import Batch
@@ -52,6 +52,7 @@ class Subject:
             step, batch = earlier or (self._step, self._batch)
             loader = reload.Loader(step, experiment)
             self._reloaded = self._reloaded or loader
+            experiment.confirm(Change.ROWS, Change.SEED)
             return reload.reload(loader, batch)
         self._is_revisiting = False
         tracer = self._trace(self._step, self._batch, experiment, self._spare_draws)
@@ -203,6 +204,7 @@ class Subject:
 
     def _trace(self, step: Step, batch: Batch, experiment: _core.Experiment, draws: Any) -> Tracer:
         tracer = Tracer(step, experiment, draws, batch.with_rows(experiment.rows))
+        experiment.confirm(Change.ROWS)
         tracer.fields, tracer.runs_checks = batch.names, self.sighting.harm is Harm.ERROR
         tracer.play()
         return tracer
@@ -249,8 +251,10 @@ class Subject:
         made = uses = [Use.of(patch, traced) for patch in experiment.patches]
         if is_for_pipeline or experiment.without_transform is not None:
             replaced, uses = reload.with_remedy(step, batch, experiment, made), []
+            experiment.confirm(Change.WITHOUT_TRANSFORM)
         else:
             replaced = batch.with_rows(experiment.rows)
+            experiment.confirm(Change.ROWS)
         attempt = Attempt(step, experiment, self._spare_draws, replaced, uses)
         attempt.runs_checks = self.sighting.harm is Harm.ERROR
         attempt.expect(self._unchanged.outcome)

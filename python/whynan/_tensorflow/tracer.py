@@ -13,7 +13,7 @@ import tensorflow as tf
 from whynan import _core
 from whynan._boot.facts import describe_error, encodable
 from whynan._capsule.keeping import Keeping
-from whynan._core import OpClass, OperandRole, Phase, Provenance
+from whynan._core import Change, OpClass, OperandRole, Phase, Provenance
 from whynan._stats import stats
 from whynan._tensorflow import (
     formulas,
@@ -67,6 +67,7 @@ class Repeat(Interpreter):
     ) -> None:
         super().__init__(step, spare_draws)
         self.experiment = experiment
+        experiment.confirm(Change.POISON_NEW_MEMORY, Change.WIDEN, Change.GRADIENT_SCALE)
         self._replaced = replaced or {}  # By the entry of an input.
 
     def enter(self, datum: Datum) -> Datum:
@@ -110,7 +111,8 @@ class Tracer(Repeat):
         self.calls: list[tuple[Node, list[Datum], list[Datum]]] = []
         self.fields: dict[Any, str] = {}  # The names of the batch's fields, by their entry.
         self._containers = Containers()
-        self._to_mend = set(experiment.mend)
+        self._to_replace = set(experiment.replace_non_finite)
+        experiment.confirm(Change.REPLACE_NON_FINITE)
         self._runs_of: dict[Any, list[int]] = {}
         self._derivations: Counter[Any] = Counter()
 
@@ -132,7 +134,7 @@ class Tracer(Repeat):
         datum.id = len(self.values)
         self.values.append(value)
         self.data.append(datum)
-        if datum.id in self._to_mend and datum.tensor.dtype.is_floating:
+        if datum.id in self._to_replace and datum.tensor.dtype.is_floating:
             mended = np.nan_to_num(tensors.array_of(datum.tensor), True, _MENDED, _MENDED, -_MENDED)
             datum.tensor = tf.cast(mended, datum.tensor.dtype)
             value.stats, value.bad_positions = tensors.stats_of(datum.tensor), []

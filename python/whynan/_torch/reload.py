@@ -10,6 +10,7 @@ import torch
 
 from whynan import _core
 from whynan._boot.facts import describe_error
+from whynan._core import Change
 from whynan._guard import Guard, RefusedError, trace_of_refusal
 from whynan._torch import loading, private, randomness, tensors, trees
 from whynan._torch.batches import Batch
@@ -52,6 +53,7 @@ class Reloader:
             traced = self._apart(lambda each: each.trace(experiment), lambda t: bool(t.trace.error))
         except RefusedError as refusal:
             return trace_of_refusal(refusal)
+        experiment.confirm(Change.ROWS, Change.SEED)
         self._functions.update(traced.functions)
         self._starts, trace = traced.starts, traced.trace
         trace.batches = [Batch(load.size, load.samples(), load).describe()]

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._core import Phase, Provenance
+from whynan._core import Change, Phase, Provenance
 from whynan._guard.signals import is_from_signal_handler
 from whynan._torch import private, randomness, tensors
 from whynan._torch.backward import Graph, GraphBudget, cut_from_its_graph, gradients_shown
@@ -53,6 +53,7 @@ class Replay:
         self._recording = recording
         self._experiment = experiment
         self._rows = experiment.rows
+        experiment.confirm(Change.ROWS, Change.GRADIENT_SCALE)
         self._batches = batches
         self._weights = weights
         self._names = names

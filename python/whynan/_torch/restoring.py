@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from whynan import _core
+from whynan._core import Change
 from whynan._originals import Originals
 from whynan._torch import private, randomness, tensors
 from whynan._torch.sources import is_plumbing
@@ -34,6 +35,7 @@ def neutral_modes(experiment: _core.Experiment, generators: list[Any]) -> Iterat
         if experiment.one_thread:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+            experiment.confirm(Change.ONE_THREAD)
         yield
 
 

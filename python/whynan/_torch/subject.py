@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import default_collate
 
 from whynan import _core
-from whynan._core import Action
+from whynan._core import Action, Change
 from whynan._guard import Guard
 from whynan._torch import recode
 from whynan._torch.batches import Batches
@@ -103,7 +103,9 @@ class Subject:
                 if line
                 else recode.handing_its_input_on(code, statement.line)
             )
-        return reloader.replacements(experiment.rows, change), line
+        replacements = reloader.replacements(experiment.rows, change)
+        experiment.confirm(Change.WITHOUT_TRANSFORM)
+        return replacements, line
 
     def _replay(self, recording: Recording, experiment: _core.Experiment) -> _core.Trace:
         training = self._training

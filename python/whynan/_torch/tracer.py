@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from whynan import _core
 from whynan._boot.facts import describe_error
 from whynan._capsule.keeping import Keeping
-from whynan._core import OpClass, OperandRole, Phase, Provenance
+from whynan._core import Change, OpClass, OperandRole, Phase, Provenance
 from whynan._memory import Allocations
 from whynan._torch import op_evidence, op_table, private, tensors
 from whynan._torch.exchanges import Exchanges
@@ -51,8 +51,9 @@ class Tracer(private.EagerDispatchMode):
         self.on_output: Callable[[torch.Tensor], None] | None = None
         self._experiment = experiment
         self._names = names
-        self._to_mend = set(experiment.mend)
+        self._to_replace = set(experiment.replace_non_finite)
         self._records = experiment.record_ops
+        experiment.confirm(Change.REPLACE_NON_FINITE, Change.POISON_NEW_MEMORY, Change.WIDEN)
         self._entry_frame: FrameType | None = None
         self._op_of_node: dict[int, int] = {}
         self._backups = Backups()
@@ -197,7 +198,7 @@ class Tracer(private.EagerDispatchMode):
             self._backups.before_write(tensor)
 
     def _mend(self, value_id: int, tensor: torch.Tensor) -> None:
-        if value_id in self._to_mend and tensor.is_floating_point():
+        if value_id in self._to_replace and tensor.is_floating_point():
             self._back_up(tensor)
             with suppress(RuntimeError):  # An expanded tensor cannot be written.
                 tensor.data.nan_to_num_(_MENDED, _MENDED, -_MENDED)

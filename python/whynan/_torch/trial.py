@@ -9,7 +9,7 @@ import torch
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._core import Harm
+from whynan._core import Change, Harm
 from whynan._torch import private, tensors
 from whynan._torch.backward import Graph, GraphBudget, gradients_shown
 from whynan._torch.batches import Batches
@@ -63,8 +63,10 @@ class WholeStep(Replay):
                 if not is_the_steps(raised):
                     raise
                 trial.error = describe_error(raised)
-        trial.is_refused |= not self._patcher.made_every_change
-        if not trial.is_refused:
+        if self._patcher.made_every_change and not trial.is_refused:
+            self._experiment.confirm(
+                Change.PATCHES, Change.BATCH_STATISTICS, Change.RUNNING_STATISTICS
+            )
             trial.changed_line = changed_line(self._patcher.uses)
         return trial
 
@@ -193,6 +195,9 @@ class WholeStep(Replay):
             return  # A mask.
         self._initialised.callback(setattr, tensor, "data", tensor.data)
         tensor.data = fresh
+        self._experiment.confirm(
+            Change.INITIALISE_ABSURD if is_absurd else Change.INITIALISE_NON_FINITE
+        )
 
     def _fresh_weight(self, weight: torch.Tensor) -> torch.Tensor:
         """All share one run of random numbers, so that the model is not in memory twice."""

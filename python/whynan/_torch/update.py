@@ -10,7 +10,7 @@ import torch
 
 from whynan import _core
 from whynan._boot.facts import describe_error
-from whynan._core import Phase, Provenance
+from whynan._core import Change, Phase, Provenance
 from whynan._torch import private, tensors
 from whynan._torch.incident import Update, group_of
 from whynan._torch.replay import is_the_steps, named
@@ -62,7 +62,7 @@ def repeat_update(
 
 def attempt_update(update: Update, experiment: _core.Experiment) -> _core.Trial:
     """For every weight that has a gradient, one at a time, so that few copies are alive at once."""
-    if experiment.patches or experiment.rows or experiment.widen:
+    if experiment.widen:  # An optimizer works in place, and the tracer widens no such op.
         return _core.Trial(is_refused=True)
     gradients, results = [], []
     with neutral_modes(experiment, []), objects_kept([update.optimizer]):
@@ -115,6 +115,7 @@ def _copy_for(
         **experiment.optimizer_settings,
         "params": [copy],
     }
+    experiment.confirm(Change.INITIALISE_NON_FINITE, Change.OPTIMIZER_SETTINGS)
     group.update({key: False for key in ("foreach", "fused") if key in group})
     optimizer = private.without_hooks(update.optimizer)
     optimizer.param_groups = [group]

@@ -54,7 +54,8 @@ class Investigate : public testing::Test, private Subject {
   std::vector<Experiment> experiments;
 
  private:
-  Trace run(const Experiment& experiment) override {
+  Trace run(Experiment& experiment) override {
+    experiment.made = experiment.changes();
     experiments.push_back(experiment);
     return script_(experiment);
   }
@@ -71,7 +72,7 @@ TEST_F(Investigate, StartsWithTheUnchangedRepeat) {
       findings_of(always(step));
       const Experiment& first = experiments.at(0);
       EXPECT_EQ(first.action, Action::kRepeat);
-      EXPECT_TRUE(first.record_ops && first.rows.empty() && first.mend.empty());
+      EXPECT_TRUE(first.record_ops && first.rows.empty() && first.replace_non_finite.empty());
       EXPECT_FALSE(first.poison_new_memory || first.widen || first.one_thread);
       EXPECT_EQ(first.gradient_scale, 1);
     }
@@ -209,7 +210,7 @@ TEST_F(Investigate, TheTrueOriginIsTheOneWhoseMendingCuresTheStep) {
   const Trace step = b.ending_in({b.op("where", {log, root}, {kNan, 0})});
   for (const ValueId culprit : {log, root}) {
     const Finding finding = finding_of([&](const Experiment& experiment) {
-      return experiment.mend == std::vector{culprit} ? healthy_step() : step;
+      return experiment.replace_non_finite == std::vector{culprit} ? healthy_step() : step;
     });
     EXPECT_EQ(finding.where.at(0).op, b.maker(culprit).name);
     EXPECT_FALSE(has_note(finding, "also"));

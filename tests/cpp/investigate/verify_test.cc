@@ -64,14 +64,30 @@ class Verify : public testing::Test, private Subject {
   Sighting sighting{.source = {"train.py", 90}, .step = 30};
   History history;
   std::vector<Experiment> attempts;
+  bool makes_changes = true;
 
  private:
-  Trace run(const Experiment& /*experiment*/) override { return step; }
-  Trial attempt(const Experiment& experiment) override {
+  Trace run(Experiment& experiment) override {
+    experiment.made = experiment.changes();
+    return step;
+  }
+  Trial attempt(Experiment& experiment) override {
+    if (makes_changes) experiment.made = experiment.changes();
     attempts.push_back(experiment);
     return is_unchanged(experiment) ? unchanged : remedied(experiment);
   }
 };
+
+TEST_F(Verify, AChangeThatTheSubjectDidNotMakeWasNeitherTriedNorProved) {
+  makes_changes = false;
+  for (const Trial& outcome : {good(), bad()}) {
+    remedied = [&](const Experiment&) { return outcome; };
+    const Finding found = finding();
+    EXPECT_TRUE(std::ranges::none_of(found.fixes, &Fix::verified));
+    EXPECT_THAT(notes_of(found, "tried"), testing::IsEmpty());
+    EXPECT_EQ(found.confidence, Confidence::kProven);
+  }
+}
 
 TEST_F(Verify, AFixIsProvedByAFailingStepAndThenAGoodOne) {
   const Finding found = finding();
