@@ -11,7 +11,7 @@
 #include "diagnose/spread.h"
 #include "io/isolation.h"
 #include "report/finding_text.h"
-#include "rules/divergence/still_growing.h"
+#include "rules/step/still_growing.h"
 
 namespace whynan::bindings {
 namespace {

@@ -12,7 +12,7 @@
 #include "report/html/page.h"
 #include "report/json.h"
 #include "report/terminal.h"
-#include "rules/error/process.h"
+#include "rules/step/process.h"
 
 namespace whynan::bindings {
 namespace {

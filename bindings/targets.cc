@@ -3,7 +3,7 @@
 
 #include "bindings.h"
 #include "record.h"
-#include "rules/target_rules.h"
+#include "rules/target/target_rules.h"
 
 namespace whynan::bindings {
 

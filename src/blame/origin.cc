@@ -5,8 +5,8 @@
 #include <map>
 #include <set>
 
+#include "base/order.h"
 #include "blame/ancestry.h"
-#include "finding/order.h"
 #include "numeric/dtype.h"
 
 namespace whynan::blame {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "rules/flaky/differs_on_replay.h"
+#include "rules/step/differs_on_replay.h"
 #include "rules/wording.h"
 
 namespace whynan::capsule {

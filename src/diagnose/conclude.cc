@@ -9,9 +9,9 @@
 #include "diagnose/merge.h"
 #include "diagnose/skips.h"
 #include "finding/names.h"
-#include "rules/error/no_step_seen.h"
-#include "rules/error/script_crashed.h"
-#include "rules/excuse.h"
+#include "rules/step/excuse.h"
+#include "rules/step/no_step_seen.h"
+#include "rules/step/script_crashed.h"
 
 namespace whynan::diagnose {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "finding/report.h"
-#include "rules/error/process.h"
+#include "rules/step/process.h"
 
 namespace whynan::diagnose {
 

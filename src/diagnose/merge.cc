@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
+#include "base/order.h"
 #include "diagnose/skips.h"
 #include "diagnose/spread.h"
 #include "finding/names.h"
-#include "finding/order.h"
 
 namespace whynan::diagnose {
 namespace {

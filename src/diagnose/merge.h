@@ -3,7 +3,7 @@
 #include <span>
 
 #include "finding/report.h"
-#include "rules/error/process.h"
+#include "rules/step/process.h"
 
 namespace whynan::diagnose {
 

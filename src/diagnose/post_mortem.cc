@@ -8,10 +8,10 @@
 #include <iterator>
 #include <utility>
 
+#include "base/order.h"
 #include "diagnose/joins.h"
 #include "evidence/meaning.h"
 #include "finding/names.h"
-#include "finding/order.h"
 #include "rules/wording.h"
 
 namespace whynan::diagnose {

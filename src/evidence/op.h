@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "evidence/phase.h"
+#include "base/phase.h"
 #include "evidence/source.h"
 #include "evidence/value.h"
 

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "evidence/phase.h"
+#include "base/phase.h"
 #include "finding/picture.h"
 
 namespace whynan {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "evidence/phase.h"
+#include "base/phase.h"
 #include "finding/finding.h"
 #include "finding/report.h"
 

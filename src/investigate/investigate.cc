@@ -13,7 +13,7 @@
 #include "investigate/targets.h"
 #include "investigate/verify.h"
 #include "numeric/dtype.h"
-#include "rules/judge.h"
+#include "rules/step/judge.h"
 
 namespace whynan {
 namespace {

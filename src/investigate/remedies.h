@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "investigate/remedy.h"
-#include "rules/inquiry.h"
+#include "rules/step/inquiry.h"
 
 namespace whynan {
 

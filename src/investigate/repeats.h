@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "investigate/bench.h"
-#include "rules/inquiry.h"
+#include "rules/step/inquiry.h"
 
 namespace whynan {
 

@@ -2,7 +2,7 @@
 
 #include "evidence/history.h"
 #include "investigate/bench.h"
-#include "rules/inquiry.h"
+#include "rules/step/inquiry.h"
 
 namespace whynan {
 

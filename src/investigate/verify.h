@@ -3,7 +3,7 @@
 #include "evidence/history.h"
 #include "finding/finding.h"
 #include "investigate/bench.h"
-#include "rules/inquiry.h"
+#include "rules/step/inquiry.h"
 
 namespace whynan {
 

@@ -8,10 +8,10 @@
 #include "precision/hazards.h"
 #include "precision/outcome.h"
 #include "precision/repair.h"
+#include "precision/rules/findings.h"
+#include "precision/rules/wording.h"
 #include "precision/search.h"
 #include "precision/survey.h"
-#include "rules/precision/findings.h"
-#include "rules/precision/wording.h"
 
 namespace whynan::precision {
 namespace {

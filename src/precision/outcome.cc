@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "finding/order.h"
+#include "base/order.h"
 #include "numeric/dtype.h"
 
 namespace whynan::precision {

@@ -6,7 +6,7 @@
 
 #include "numeric/dtype.h"
 #include "precision/outcome.h"
-#include "rules/precision/wording.h"
+#include "precision/rules/wording.h"
 
 namespace whynan::precision {
 namespace {

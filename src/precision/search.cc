@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "finding/order.h"
+#include "base/order.h"
 #include "precision/amplifiers.h"
 #include "precision/hazards.h"
 #include "precision/outcome.h"

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "formats/image.h"
-#include "rules/defect.h"
+#include "rules/data/defect.h"
 #include "rules/wording.h"
 #include "scan/image_index.h"
 #include "scan/results.h"

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/order.h"
 #include "finding/names.h"
-#include "finding/order.h"
 #include "report/curve_scale.h"
 #include "report/phrases.h"
 #include "report/quote.h"

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/order.h"
 #include "finding/names.h"
-#include "finding/order.h"
 #include "report/finding_text.h"
 #include "report/phrases.h"
 #include "report/style.h"

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "rules/error/no_step_seen.h"
-#include "rules/error/script_crashed.h"
-#include "rules/flaky/differs_on_replay.h"
+#include "rules/step/differs_on_replay.h"
+#include "rules/step/no_step_seen.h"
+#include "rules/step/script_crashed.h"
 
 namespace whynan::rules {
 

@@ -1,5 +1,5 @@
-#include "rules/input/pixels.h"
-#include "rules/label/mask_values.h"
+#include "rules/data/mask_values.h"
+#include "rules/data/pixels.h"
 #include "rules/rule_text.h"
 
 namespace whynan::rules {

@@ -1,5 +1,5 @@
-#include "rules/file/compressed_records.h"
-#include "rules/input/features.h"
+#include "rules/data/compressed_records.h"
+#include "rules/data/features.h"
 #include "rules/rule_text.h"
 
 namespace whynan::rules {

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "finding/finding.h"
-#include "rules/inquiry.h"
 #include "rules/rule_text.h"
+#include "rules/step/inquiry.h"
 
 namespace whynan::rules {
 

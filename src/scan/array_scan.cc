@@ -7,7 +7,7 @@
 #include <system_error>
 
 #include "io/files.h"
-#include "rules/array_rules.h"
+#include "rules/data/array_rules.h"
 
 namespace whynan::scan {
 namespace {

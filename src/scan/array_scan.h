@@ -5,7 +5,7 @@
 #include <string>
 
 #include "evidence/array.h"
-#include "rules/array_context.h"
+#include "rules/data/array_context.h"
 #include "scan/input.h"
 #include "scan/results.h"
 

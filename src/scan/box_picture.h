@@ -7,7 +7,7 @@
 
 #include "evidence/sample.h"
 #include "finding/report.h"
-#include "rules/defect.h"
+#include "rules/data/defect.h"
 #include "scan/input.h"
 
 namespace whynan::scan {

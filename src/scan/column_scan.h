@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "evidence/column.h"
-#include "rules/column_verdict.h"
-#include "rules/table_findings.h"
+#include "rules/data/column_verdict.h"
+#include "rules/data/table_findings.h"
 #include "scan/input.h"
 #include "scan/results.h"
 

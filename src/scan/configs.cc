@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "formats/config.h"
+#include "formats/configs/config.h"
 #include "io/files.h"
 #include "io/paths.h"
 #include "report/json.h"
-#include "rules/config_rules.h"
+#include "rules/config/config_rules.h"
 #include "scan/config_paths.h"
-#include "scan/images.h"
+#include "scan/readers/images.h"
 
 namespace whynan::scan {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "evidence/column.h"
 #include "formats/csv.h"
-#include "rules/table_findings.h"
+#include "rules/data/table_findings.h"
 #include "scan/column_scan.h"
 #include "scan/reader.h"
 

@@ -16,7 +16,7 @@
 #include "io/files.h"
 #include "io/paths.h"
 #include "io/remote.h"
-#include "rules/file/damaged.h"
+#include "rules/data/damaged.h"
 #include "scan/checkpoint_files.h"
 
 namespace whynan::scan {

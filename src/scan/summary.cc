@@ -4,8 +4,8 @@
 #include <map>
 
 #include "diagnose/post_mortem.h"
-#include "rules/defect.h"
-#include "scan/reports.h"
+#include "rules/data/defect.h"
+#include "scan/readers/reports.h"
 #include "scan/scan.h"
 
 namespace whynan::scan {

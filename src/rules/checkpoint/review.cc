@@ -6,13 +6,13 @@
 #include <map>
 #include <set>
 
-#include "finding/order.h"
+#include "base/order.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/series.h"
 #include "rules/checkpoint/slot_owners.h"
 #include "rules/checkpoint/weight_growth.h"
-#include "rules/file/damaged.h"
+#include "rules/data/damaged.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {

@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "finding/order.h"
+#include "base/order.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/save_name.h"
 #include "rules/checkpoint/tensor_name.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "io/text.h"
-#include "rules/array_context.h"
+#include "rules/data/array_context.h"
 
 namespace whynan::rules {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "rules/config/config_rules.h"
 #include "rules/config/review.h"
-#include "rules/config_rules.h"
-#include "rules/file/damaged.h"
+#include "rules/data/damaged.h"
 
 namespace whynan::rules {
 namespace {

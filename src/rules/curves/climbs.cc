@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "finding/order.h"
+#include "base/order.h"
 #include "rules/curves/growth.h"
 
 namespace whynan::rules {

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <utility>
 
-#include "finding/order.h"
+#include "base/order.h"
 #include "rules/curves/course.h"
 #include "rules/curves/likeness.h"
 #include "rules/curves/quoting.h"

@@ -1,4 +1,4 @@
-#include "formats/config.h"
+#include "formats/configs/config.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>

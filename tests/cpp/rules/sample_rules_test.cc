@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "repair/plan.h"
-#include "rules/defect.h"
+#include "rules/data/defect.h"
 
 namespace whynan::rules {
 namespace {

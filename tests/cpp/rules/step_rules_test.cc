@@ -6,7 +6,7 @@
 #include "evidence/trace_builder.h"
 #include "finding/report.h"
 #include "rules/finding_support.h"
-#include "rules/judge.h"
+#include "rules/step/judge.h"
 
 namespace whynan::rules {
 namespace {

@@ -1,4 +1,4 @@
-#include "rules/target_rules.h"
+#include "rules/target/target_rules.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

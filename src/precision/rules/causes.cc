@@ -1,0 +1,278 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "blame/ancestry.h"
+#include "blame/magnitude.h"
+#include "numeric/dtype.h"
+#include "numeric/rounding.h"
+#include "precision/rules/findings.h"
+#include "precision/rules/wording.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+using precision::Fault;
+using precision::Site;
+
+// A site, with what every sentence about it needs.
+struct Scene {
+  const Emulation& run;
+  const Site& site;
+  DType dtype;
+
+  const Op& op() const { return run.trace.op(site.op); }
+  const Value& value() const { return run.trace.value(site.value); }
+  const Value& source() const {
+    return run.trace.value(blame::before_moves(run.trace, site.value));
+  }
+  double extreme() const { return Value{.stats = run.reference(site.value)}.extreme(); }
+  std::string_view type() const { return name_of(dtype); }
+  std::string limit() const { return number(largest_finite(dtype)); }
+  const Op& amplifier() const { return run.trace.op(site.amplifier.value_or(site.op)); }
+};
+
+Finding overflow(const Scene& scene) {
+  const Op& op = scene.op();
+  const char* remedy = "Scale its input down first, and undo that afterwards.";
+  if (op.op_class == OpClass::kExp) {
+    remedy = "Subtract the maximum before `Exp`, or use `Softmax`, `Sigmoid` or `Softplus`.";
+  } else if (op.op_class == OpClass::kPower) {
+    remedy = "If this is a norm written out, export it as one op, such as `LayerNormalization`.";
+  }
+  return {.rule = "overflow/too-large",
+          .message = fmt::format("`{}` overflows {}, which ends at {}", op.name, scene.type(),
+                                 scene.limit()),
+          .where = {place_of_node(op, "the result reaches " + number(scene.extreme()))},
+          .facts = {{"exact_peak", scene.run.peak(scene.site.value)}},
+          .fixes = {{remedy}}};
+}
+
+Finding large_constant(const Scene& scene) {
+  const std::string extreme = number(scene.extreme());
+  const bool is_number = scene.source().stats.count == 1 || scene.source().producer;
+  Finding finding{
+      .rule = "overflow/constant-out-of-range",
+      .message = fmt::format("{} {} is {} in {}, which ends at {}",
+                             is_number ? "the constant" : "the stored value", extreme,
+                             scene.extreme() < 0 ? "-inf" : "inf", scene.type(), scene.limit()),
+      .where = {place_of_node(scene.op(), "uses " + extreme)},
+      .facts = {{"constant", scene.extreme()}},
+      .fixes = {{scene.extreme() < 0 ? "If it is a mask, write -1e4 in its place."
+                                     : "Rescale it, or fold it into a neighbouring constant."}}};
+  finding.where.front().tensor = scene.source().name;
+  return finding;
+}
+
+Finding large_input(const Scene& scene) {
+  Finding finding{
+      .rule = "overflow/input-out-of-range",
+      .message = fmt::format("the input `{}` reaches {}, and {} ends at {}", scene.source().name,
+                             number(scene.extreme()), scene.type(), scene.limit()),
+      .where = {place_of_node(scene.op(), "receives an infinity")},
+      .facts = {{"input", scene.extreme()}},
+      .fixes = {{"Scale this input before it enters the model."}}};
+  finding.where.front().tensor = scene.source().name;
+  return finding;
+}
+
+Finding lost_epsilon(const Scene& scene) {
+  const double epsilon = scene.site.epsilon;
+  const double rounded = round_to(scene.dtype, epsilon);
+  // An epsilon that the type can hold was lost beside 1.
+  const bool is_near_one = scene.run.reference(scene.site.value).min_nonzero_abs > 4 * epsilon ||
+                           scene.value().peak() == 1;
+  return {.rule = "underflow/lost-epsilon",
+          .message = is_near_one && rounded > 0
+                         ? fmt::format("the epsilon guards nothing: 1 - {:.2g} is 1 in {}", epsilon,
+                                       scene.type())
+                         : fmt::format("the epsilon {} is {} in {}, so it does not guard `{}`",
+                                       number(epsilon), number(rounded), scene.type(),
+                                       scene.amplifier().name),
+          .where = {place_of_node(scene.op(), "the epsilon is lost here")},
+          .facts = {{"eps", epsilon}},
+          .fixes = {{fmt::format("Use an epsilon of at least {:.1g}.",
+                                 is_near_one && rounded > 0
+                                     ? epsilon_of(scene.dtype)
+                                     : smallest_positive(scene.dtype) / epsilon_of(scene.dtype))}}};
+}
+
+std::string subject_of(const Scene& scene) {
+  const Value& value = scene.value();
+  if (value.producer) return fmt::format("the result of `{}`", scene.op().name);
+  return fmt::format("the {} `{}`", value.provenance == Provenance::kData ? "input" : "constant",
+                     value.name);
+}
+
+Finding underflow(const Scene& scene) {
+  const double smallest = scene.run.reference(scene.site.value).min_nonzero_abs;
+  return {
+      .rule = "underflow/rounds-to-zero",
+      .message = fmt::format("{} is too small for {}, which holds nothing between 0 and {:.1g}",
+                             subject_of(scene), scene.type(), smallest_positive(scene.dtype)),
+      .where = {place_of_node(scene.op(), fmt::format("magnitudes from {} to {}", number(smallest),
+                                                      number(scene.run.peak(scene.site.value))))},
+      .facts = {{"smallest", smallest}},
+      .fixes = {{scene.op().is({OpClass::kSoftmax, OpClass::kExp, OpClass::kProduct})
+                     ? "Work with logarithms, as `LogSoftmax` does."
+                     : "Scale the values up first, and undo that afterwards."}}};
+}
+
+Finding lost_digits(const Scene& scene) {
+  const double peak = scene.run.peak(scene.site.value);
+  const double step = step_at(scene.dtype, std::nextafter(peak, 0));
+  const Op& op = scene.op();
+  const bool are_integers = step > 1 && op.is({OpClass::kCast, OpClass::kRange});
+  const char* remedy = "Take the large common part out before the values are rounded.";
+  if (are_integers) remedy = "Keep positions and ids as integers, and look their tables up.";
+  if (op.is({OpClass::kSquash, OpClass::kSoftmax})) remedy = "Work on the logits.";
+  return {.rule = "rounding/too-few-digits",
+          .message =
+              fmt::format("{} has too few digits for {}", scene.type(),
+                          are_integers ? "whole numbers up to " + number(peak) : subject_of(scene)),
+          .where = {place_of_node(
+              op, fmt::format("values near {} come in steps of {}", number(peak), number(step)))},
+          .facts = {{"peak", peak}, {"step", step}},
+          .fixes = {{remedy}}};
+}
+
+Finding accumulated(const Scene& scene) {
+  return {.rule = "rounding/accumulated-error",
+          .confidence = Confidence::kLikely,
+          .message = fmt::format("the rounding errors of {} add up over many nodes", scene.type()),
+          .where = {place_of_node(scene.op(), "no node stands out; the error grows most here")},
+          .fixes = {{"Measure the accuracy on your task: an error of this size may be harmless."}}};
+}
+
+Finding describe(const Scene& scene) {
+  switch (scene.site.fault) {
+    case Fault::kOverflow:
+      return overflow(scene);
+    case Fault::kLargeConstant:
+      return large_constant(scene);
+    case Fault::kLargeInput:
+      return large_input(scene);
+    case Fault::kLostEpsilon:
+      return lost_epsilon(scene);
+    case Fault::kUnderflow:
+      return underflow(scene);
+    case Fault::kLostDigits:
+      return lost_digits(scene);
+    case Fault::kAccumulated:
+      break;
+  }
+  return accumulated(scene);
+}
+
+// The first op after an infinity that makes NaN of it, or else hides it in a finite, wrong value.
+std::optional<Place> fate_of_infinity(const Scene& scene) {
+  const Trace& trace = scene.run.trace;
+  std::set<ValueId> infinite{scene.site.value};
+  std::optional<Place> hider;
+  for (OpId id = scene.site.op; id < scene.run.op_count(); ++id) {
+    const Op& op = trace.op(id);
+    const auto is_infinite = [&](const Operand& input) { return infinite.contains(input.value); };
+    if (std::ranges::none_of(op.inputs, is_infinite)) continue;
+    for (const ValueId output : op.outputs) {
+      const Value& value = trace.value(output);
+      if (value.has_nan()) return place_of_node(op, "turns the infinity into NaN");
+      if (value.has_infinity()) {
+        infinite.insert(output);
+      } else if (!hider && scene.run.error(output) > precision::tolerance_of(scene.dtype)) {
+        hider = place_of_node(op, "hides the infinity: its result is finite, and wrong");
+      }
+    }
+  }
+  return hider;
+}
+
+std::optional<Place> where_it_shows(const Scene& scene) {
+  if (!scene.site.amplifier) {
+    return scene.site.fault == Fault::kUnderflow ? std::nullopt : fate_of_infinity(scene);
+  }
+  const Op& op = scene.amplifier();
+  const Value& result = scene.run.trace.value(op.outputs.at(0));
+  if (result.is_bad()) return place_of_node(op, "so " + bad_share(result.stats));
+  const double error = scene.run.error(op.outputs.at(0));
+  if (!is_float(result.dtype) || std::isinf(error))
+    return place_of_node(op, "so its result differs");
+  return place_of_node(op, "blows the error up to " + percent(error));
+}
+
+void add_growth(const Scene& scene, Finding& finding) {
+  constexpr double kSteep = 100;
+  if (scene.site.fault != Fault::kOverflow) return;
+  const Trace& trace = scene.run.trace;
+  const blame::Climb climb = blame::climb_to(trace, scene.site.value);
+  if (climb.steepest && climb.steepest_gain >= kSteep) {
+    add_place(finding, place_of_node(
+                           trace.op(*climb.steepest),
+                           fmt::format("values grow most here, {:.0f}-fold", climb.steepest_gain)));
+  }
+}
+
+// Sites of one sort are tried together, and some of them may do no harm.
+const Site& leading_site(const precision::Cause& cause, DType dtype) {
+  const std::vector<Site>& sites = cause.suspect.sites;
+  const auto shows = [&](const Site& site) {
+    if (!site.amplifier) return where_it_shows({cause.evidence, site, dtype}).has_value();
+    const ValueId result = cause.evidence.trace.op(*site.amplifier).outputs.at(0);
+    return cause.evidence.error(result) > precision::tolerance_of(dtype);
+  };
+  const auto found = std::ranges::find_if(sites, shows);
+  return found == sites.end() ? sites.front() : *found;
+}
+
+}  // namespace
+
+Finding finding_of(const precision::Cause& cause, const precision::Diagnosis& diagnosis,
+                   const precision::Job& job) {
+  const Emulation& run = cause.evidence;
+  const Scene scene{run, leading_site(cause, job.dtype), job.dtype};
+  Finding finding = describe(scene);
+  if (scene.site.fault != Fault::kAccumulated) finding.confidence = Confidence::kProven;
+  if (auto place = where_it_shows(scene)) {
+    if (place->node == finding.where.front().node) finding.where.front().note += "; " + place->note;
+    add_place(finding, std::move(*place));
+  }
+  add_growth(scene, finding);
+  for (const Site& site : cause.suspect.sites) {
+    add_place(finding, describe({run, site, job.dtype}).where.front());
+  }
+
+  const precision::Outcome outcome = precision::outcome_of(run, job.dtype);
+  if (!outcome.rows.empty() && std::ssize(outcome.rows) < run.trace.batch(0).size) {
+    name_samples(finding, samples_of(run, outcome));
+  }
+  const bool has_others = diagnosis.causes.size() > 1;
+  finding.notes.push_back(
+      {"output", (has_others ? "with all else mended, " : "") + what_goes_wrong(run, outcome)});
+  finding.notes.push_back(
+      {"proved", fmt::format("with {} in float32{}, the outputs are within {}",
+                             counted(cause.suspect.nodes.size(), "node"),
+                             has_others ? " as well" : "", percent(diagnosis.error))});
+  if (job.fix_path.empty()) {
+    finding.fixes.insert(finding.fixes.begin(),
+                         {"Keep these nodes in float32: `--fix OUT` writes that model."});
+  }
+  finding.facts.emplace_back("dtype", std::string(scene.type()));
+  finding.facts.emplace_back("output_error", outcome.error);
+  finding.facts.emplace_back("keep_in_float32",
+                             fmt::format("{}", fmt::join(cause.suspect.nodes, ", ")));
+  return finding;
+}
+
+Finding unexplained_outputs(const Emulation& run, const precision::Job& job) {
+  const precision::Outcome outcome = precision::outcome_of(run, job.dtype);
+  return {.rule = std::string(kUnexplainedRule),
+          .role = Role::kSymptom,
+          .confidence = Confidence::kPossible,
+          .message = fmt::format("in {}, {}", name_of(job.dtype), what_goes_wrong(run, outcome)),
+          .where = {{.tensor = run.trace.value(outcome.wrong.at(0)).name}},
+          .notes = {{"tried", "the outputs differ even with every node in float32"}},
+          .fixes = {{"Look for an op whose result changes from run to run."}}};
+}
+
+}  // namespace whynan::rules

@@ -1,0 +1,108 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/order.h"
+#include "numeric/dtype.h"
+#include "precision/rules/findings.h"
+#include "precision/rules/wording.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+using precision::Layer;
+using precision::Survey;
+
+constexpr std::size_t kTightestShown = 5;
+
+std::optional<Finding> hidden_sums(const Survey& survey, const precision::Nodes& wide,
+                                   DType dtype) {
+  Finding finding{.rule = "overflow/hidden-sum",
+                  .role = Role::kWarning,
+                  .confidence = Confidence::kPossible,
+                  .fixes = {{"If the device's results are wrong, keep these nodes in float32."}}};
+  std::size_t count = 0;
+  for (const Layer& layer : survey.layers()) {
+    if (!is_half(layer.dtype) || layer.facts.hidden_sum <= largest_finite(layer.dtype) ||
+        wide.contains(layer.node)) {
+      continue;
+    }
+    ++count;
+    add_place(finding, {.op = layer.op,
+                        .node = layer.node,
+                        .note = fmt::format("its sum{} reaches {}",
+                                            layer.op_class == OpClass::kMean ? "" : " of squares",
+                                            number(layer.facts.hidden_sum))});
+  }
+  if (count == 0) return {};
+  finding.message = fmt::format("a sum inside {} overflows on a device that adds in {}",
+                                counted(count, "node"), name_of(dtype));
+  return finding;
+}
+
+std::optional<Finding> dead_layers(const Survey& survey) {
+  Finding finding{.rule = "weights/dead-layer",
+                  .role = Role::kWarning,
+                  .confidence = Confidence::kPossible,
+                  .fixes = {{"Check the scale of the inputs, and that the weights were loaded."}}};
+  std::size_t count = 0;
+  for (const Layer& layer : survey.layers()) {
+    if (!layer.is_dead) continue;
+    ++count;
+    add_place(finding, {.op = layer.op, .node = layer.node, .note = "in float32 too"});
+  }
+  if (count == 0) return {};
+  finding.message = fmt::format("{} dead: nothing but zeros on every input",
+                                counted(count, "layer") + (count == 1 ? " is" : " are"));
+  return finding;
+}
+
+}  // namespace
+
+std::vector<Finding> survey_warnings(const Survey& survey, const precision::Job& job,
+                                     const precision::Nodes& wide) {
+  std::vector<Finding> warnings;
+  for (const auto& warning : {stale_statistics_warning(survey, job), dead_layers(survey),
+                              hidden_sums(survey, wide, job.dtype)}) {
+    if (warning) warnings.push_back(*warning);
+  }
+  return warnings;
+}
+
+Table headroom_table(const Survey& survey, DType dtype) {
+  // bfloat16 has the range of float32, so there it is the digits that run out.
+  const bool by_error = dtype == DType::kBF16;
+  std::vector<const Layer*> layers;
+  for (const Layer& layer : survey.layers()) {
+    // What is beyond the range in a healthy model is a mask.
+    if (is_half(layer.dtype) && !layer.only_hands_on && layer.peak > 0 &&
+        layer.peak <= largest_finite(layer.dtype)) {
+      layers.push_back(&layer);
+    }
+  }
+  sort_keeping_ties(layers,
+                    [&](const Layer* layer) { return by_error ? -layer->error : -layer->peak; });
+  layers.resize(std::min(layers.size(), kTightestShown));
+  Table table{.title = fmt::format("The tightest layers in {}", name_of(dtype)),
+              .columns = {"node", "op", "largest value", "headroom (x)", "error (%)"}};
+  for (const Layer* layer : layers) {
+    table.rows.push_back({layer->node, layer->op, layer->peak,
+                          largest_finite(layer->dtype) / layer->peak, 100 * layer->error});
+  }
+  return table;
+}
+
+RangePicture range_picture(const Survey& survey, DType dtype) {
+  RangePicture picture{.type = std::string(name_of(dtype)),
+                       .smallest = smallest_positive(dtype),
+                       .largest = largest_finite(dtype)};
+  for (const Layer& layer : survey.layers()) {
+    if (is_half(layer.dtype) && layer.op_class != OpClass::kMove) {
+      picture.layers.push_back({layer.node, layer.smallest, layer.peak});
+    }
+  }
+  return picture;
+}
+
+}  // namespace whynan::rules

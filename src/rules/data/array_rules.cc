@@ -1,0 +1,19 @@
+#include "rules/data/array_rules.h"
+
+namespace whynan::rules {
+
+std::vector<RuleText> array_rule_texts() {
+  return {kNonFiniteElement, kSentinelElement,   kAbsurdElement,
+          kConstantSample,   kElementOutOfRange, kUnequalArrays};
+}
+
+std::vector<Counted> check_array(const ArrayProfile& profile, const ArrayContext& context) {
+  std::vector<Counted> found;
+  for (ArrayCheck* check : {check_non_finite_elements, check_sentinel_elements,
+                            check_absurd_elements, check_constant_samples, check_class_elements}) {
+    check(profile, context, found);
+  }
+  return found;
+}
+
+}  // namespace whynan::rules

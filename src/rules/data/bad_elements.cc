@@ -1,0 +1,261 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "rules/data/array_rules.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+// The square of anything larger overflows float32.
+constexpr double kAbsurd = 2e19;
+// How many times larger than all the rest a few values must be, for a cause and for a warning.
+constexpr double kCauseGap = 1e6;
+constexpr double kWarningGap = 1e4;
+
+constexpr const char* kImputeFix =
+    "Drop those samples, or fill in the values: `--fix OUT --impute median` does so for .npy and "
+    ".npz.";
+
+std::string range_of(const Spread& spread) {
+  if (spread.min == spread.max) return "are all " + number(spread.min);
+  return fmt::format("run from {} to {}", number(spread.min), number(spread.max));
+}
+
+bool is_setting(const ArrayProfile& profile, const ArrayContext& context) {
+  return profile.info.count() == 1 && !context.is_one_sample();
+}
+
+// Sparse targets, as in multi-task assays, where the loss is expected to leave NaN out.
+bool marks_absent_targets(const ArrayProfile& profile, const ArrayContext& context) {
+  const std::int64_t gaps = profile.nan.spread.count, all = profile.info.count();
+  return context.is_label() && profile.lanes.size() > 1 && gaps < all && gaps >= all / 5 &&
+         std::ranges::all_of(
+             profile.lanes,
+             [&](const Lane& lane) {
+               return lane.without_codes().count < profile.info.shape.front();
+             });
+}
+
+bool is_timestamp(const Spread& values) {
+  constexpr double kYear1990 = 6.3e8, kYear2100 = 4.1e9;
+  for (const double per_second : {1.0, 1e3, 1e6, 1e9}) {
+    if (values.min >= kYear1990 * per_second && values.max <= kYear2100 * per_second) return true;
+  }
+  return false;
+}
+
+struct Outliers {
+  Occurrences values{};
+  Spread rest{};
+  Role role = Role::kWarning;
+};
+
+std::optional<Role> role_of(const Spread& high, const Spread& rest) {
+  const double nearest = high.min > 0 ? high.min : high.max < 0 ? -high.max : Lane::kLarge;
+  const bool are_few = high.count * 16 <= rest.count;
+  if (high.peak() >= kAbsurd && rest.count > 0 && rest.peak() < kAbsurd &&
+      (nearest >= kCauseGap * rest.peak() || (rest.peak() < Lane::kLarge && are_few))) {
+    return Role::kCause;
+  }
+  if (!are_few || rest.peak() == 0 || is_timestamp(high)) return {};
+  if (nearest >= kCauseGap * rest.peak()) return Role::kCause;
+  if (nearest >= kWarningGap * rest.peak()) return Role::kWarning;
+  return {};
+}
+
+// Tries each power of 16 as the line between the outliers and the rest.
+std::optional<Outliers> outliers_in(const Lane& lane) {
+  std::optional<Outliers> found;
+  Spread rest = lane.ordinary;
+  for (auto line = lane.large.begin(); line != lane.large.end(); ++line) {
+    Occurrences high;
+    for (auto above = line; above != lane.large.end(); ++above) high.add(above->second);
+    // Outliers of both signs are as far away as the nearest of them.
+    Spread sizes = high.spread;
+    if (sizes.min < 0 && sizes.max > 0) {
+      sizes = {sizes.count, std::ldexp(1.0, 4 * line->first), sizes.peak()};
+    }
+    const auto role = role_of(sizes, rest);
+    if (role == Role::kCause) return Outliers{high, rest, Role::kCause};
+    if (role && !found) found = Outliers{high, rest};
+    rest.add(line->second.spread);
+  }
+  return found;
+}
+
+}  // namespace
+
+bool is_additive_mask(const ArrayProfile& profile, const ArrayContext& context) {
+  if (context.is_called({"mask", "bias", "logit"})) return true;
+  Spread ordinary;
+  for (const Lane& lane : profile.lanes) ordinary.add(lane.ordinary);
+  return ordinary.count > 0 && ordinary.peak() == 0 && profile.without_codes().max == 0;
+}
+
+bool is_meant_infinity(const ArrayProfile& profile, const ArrayContext& context, bool is_negative) {
+  const bool is_bound = context.is_called({"min", "max", "low", "high", "lower", "upper", "bound",
+                                           "limit", "best", "threshold", "bin", "edge"});
+  if (is_setting(profile, context) || (is_bound && profile.info.shape.size() <= 1)) return true;
+  return is_negative &&
+         (is_additive_mask(profile, context) || profile.is_log_distribution.value_or(false) ||
+          context.is_called({"logp", "logprob", "prob", "likelihood"}));
+}
+
+std::vector<double> sentinels_in(const Lane& lane, const ArrayProfile& profile,
+                                 const ArrayContext& context) {
+  std::vector<double> sentinels;
+  if (lane.codes.empty() || is_setting(profile, context)) return sentinels;
+  Spread rest = lane.without_codes();
+  if (rest.count == 0) rest = profile.without_codes();
+  for (const auto& [code, values] : lane.codes) {
+    const bool is_huge = std::abs(code) >= kAbsurd;
+    if (code < 0 && is_huge && is_additive_mask(profile, context)) continue;
+    if (!is_huge && context.is_called({"id", "idx", "index", "indices", "hash", "seed"})) continue;
+    // A value that comes back again and again is less likely to be the tail of the others.
+    const double ratio = values.spread.count >= 3 ? 2.5 : 4;
+    const double reach = code < 0 ? -rest.min : rest.max;
+    const bool is_plausible_alone = !is_huge && (code > 0 || values.spread.count < 3);
+    if (rest.count < 8 && is_plausible_alone) continue;
+    if (reach * ratio < std::abs(code)) sentinels.push_back(code);
+  }
+  return sentinels;
+}
+
+void check_non_finite_elements(const ArrayProfile& profile, const ArrayContext& context,
+                               std::vector<Counted>& out) {
+  Occurrences bad;
+  const auto finding = [](Role role, std::string more, std::string fix) {
+    return Finding{.rule = std::string(kNonFiniteElement.id),
+                   .role = role,
+                   .confidence = role == Role::kCause ? Confidence::kLikely : Confidence::kPossible,
+                   .message = std::move(more),
+                   .fixes = {{std::move(fix)}}};
+  };
+  if (profile.nan.spread.count > 0 && is_setting(profile, context)) {
+    context.report(profile.nan, finding(Role::kWarning, "", "Set it, if the training reads it."),
+                   out);
+  } else if (profile.nan.spread.count > 0 && marks_absent_targets(profile, context)) {
+    context.report(profile.nan,
+                   finding(Role::kWarning, ", which seems to mark absent targets",
+                           "Select the valid targets before any arithmetic: 0 * NaN is NaN."),
+                   out);
+  } else {
+    bad = profile.nan;
+  }
+  for (const bool is_negative : {false, true}) {
+    const Occurrences& values = is_negative ? profile.neg_inf : profile.pos_inf;
+    if (!values.spots.empty() && !is_meant_infinity(profile, context, is_negative)) bad.add(values);
+  }
+  if (bad.spots.empty()) return;
+  Finding cause = finding(Role::kCause, "", kImputeFix);
+  if (std::isinf(bad.spots.front().value)) {
+    const char* fix = profile.info.dtype == DType::kF16
+                          ? "float16 ends at 65504: scale the data first, or save it as float32."
+                          : "Guard the log or the division that prepared the data against 0.";
+    cause.fixes.insert(cause.fixes.begin(), {fix});
+  }
+  context.report(bad, cause, out);
+}
+
+void check_sentinel_elements(const ArrayProfile& profile, const ArrayContext& context,
+                             std::vector<Counted>& out) {
+  Occurrences bad;
+  Spread rest;
+  for (const Lane& lane : profile.lanes) {
+    const std::vector<double> codes = sentinels_in(lane, profile, context);
+    for (const double code : codes) bad.add(lane.codes.at(code));
+    if (!codes.empty()) rest.add(lane.without_codes());
+  }
+  if (bad.spots.empty()) return;
+  Finding finding{.rule = std::string(kSentinelElement.id),
+                  .message = ", a common code for \"no data\"",
+                  .fixes = {{kImputeFix}}};
+  if (rest.count > 0) finding.notes = {{"scale", "the other values " + range_of(rest)}};
+  context.report(bad, finding, out);
+}
+
+void check_absurd_elements(const ArrayProfile& profile, const ArrayContext& context,
+                           std::vector<Counted>& out) {
+  const Spread all = profile.without_codes();
+  if (all.peak() < Lane::kLarge || is_setting(profile, context) ||
+      (all.max < Lane::kLarge && is_additive_mask(profile, context)) ||
+      (all.peak() < kAbsurd && context.is_called({"id", "hash", "time", "timestamp", "date"}))) {
+    return;
+  }
+  Outliers causes{.role = Role::kCause}, warnings;
+  Occurrences overflowing;
+  for (const Lane& lane : profile.lanes) {
+    if (const auto found = outliers_in(lane)) {
+      Outliers& sort = found->role == Role::kCause ? causes : warnings;
+      sort.values.add(found->values);
+      sort.rest.add(found->rest);
+    } else if (lane.without_codes().peak() >= kAbsurd) {
+      overflowing.add(lane.large.rbegin()->second);
+    }
+  }
+  for (const Outliers* sort : {&causes, &warnings}) {
+    if (sort->values.spots.empty()) continue;
+    context.report(sort->values,
+                   {.rule = std::string(kAbsurdElement.id),
+                    .role = sort->role,
+                    .confidence = sort == &causes ? Confidence::kLikely : Confidence::kPossible,
+                    .message = ", while the other values " + range_of(sort->rest),
+                    .fixes = {{"Correct the value or its unit, or drop the sample."}}},
+                   out);
+  }
+  context.report(overflowing,
+                 {.rule = std::string(kAbsurdElement.id),
+                  .role = Role::kWarning,
+                  .confidence = Confidence::kPossible,
+                  .message = ", whose square overflows float32",
+                  .fixes = {{"Rescale the values, or take their logarithm, while in float64."}}},
+                 out);
+}
+
+const RuleText kNonFiniteElement{"input/non-finite-element",
+                                 "a stored array holds NaN or an infinity", R"(
+A gap in a recording, log(0) or 0/0 during preparation, or a cast to float16
+leaves such values in the saved data. One of them spoils the loss of its batch,
+and then every weight. Not reported are -inf in masks, logits and
+log-probabilities, and an infinite bound or best score. NaN all over a table of
+targets is a warning, as it usually means "not measured".
+
+To confirm it, load the array and print np.argwhere(~np.isfinite(array)).
+
+Mend the step that prepared the data, drop the samples, or fill in the values
+with --fix OUT --impute HOW.
+)"};
+
+const RuleText kSentinelElement{"input/sentinel-element",
+                                "a stored array holds a code for \"no data\"", R"(
+Rasters and instruments mark missing values with -9999, -32768, 9.97e36 or the
+lowest float32. These pass every isfinite check, but they wreck the mean and the
+variance, and the largest overflow as soon as they are squared. A code is
+reported only when it lies far outside the other values of its array, or of its
+column in a table.
+
+To confirm it, print the smallest and largest value of the sample that the
+report names.
+
+Mask those values before any arithmetic, drop the samples, or fill in the values
+with --fix OUT --impute HOW.
+)"};
+
+const RuleText kAbsurdElement{"input/absurd-element", "a stored array holds values far out of line",
+                              R"(
+A few floats are a million times larger than all the others, or more. A wrong
+unit, a division by almost zero, or a part of np.empty that was never filled in
+gives such values. They overflow at once, or cause one huge update. A gap of ten
+thousand times is a warning, and so is an array whose values are all too large
+to square in float32. Integers, timestamps, ids and hashes are left alone.
+
+To confirm it, compare the range of the sample that the report names with that
+of the others.
+
+Correct the values or drop the sample. If they are real, take their logarithm.
+)"};
+
+}  // namespace whynan::rules

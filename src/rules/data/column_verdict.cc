@@ -1,0 +1,255 @@
+#include "rules/data/column_verdict.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <initializer_list>
+#include <string_view>
+
+#include "numeric/sentinel.h"
+
+namespace whynan::rules {
+namespace {
+
+// How far beyond the rest of its column a code must lie. One that is less well known needs more.
+constexpr double kSentinelRatio = 4;
+constexpr double kRareSentinelRatio = 8;
+// The same for any other value. A long tail reaches as far, but leaves no such gap.
+constexpr double kGapRatio = 1000;
+constexpr double kNarrowColumnGapRatio = 200;
+constexpr double kSmallestAbsurd = 1e4;
+// A cap lies no further beyond the tail that it cuts off.
+constexpr double kCapRatio = 16;
+constexpr double kLargestMeantCode = 1e9;
+// Above every timestamp and 64-bit id, and from here on a square overflows in float32.
+constexpr double kBeyondIds = 0x1p64;
+constexpr double kFloatMax = std::numeric_limits<float>::max();
+constexpr double kTorchIgnoreIndex = -100;
+
+using Words = std::vector<std::string>;
+
+// `orderID` and `order_id` both give "order" and "id".
+Words words_of(std::string_view name) {
+  Words words;
+  unsigned char previous = ' ';
+  for (const unsigned char c : name) {
+    if (std::isalnum(c)) {
+      if (!std::isalnum(previous) || (std::islower(previous) && std::isupper(c)))
+        words.emplace_back();
+      words.back() += static_cast<char>(std::tolower(c));
+    }
+    previous = c;
+  }
+  return words;
+}
+
+bool is_among(const std::string& word, std::initializer_list<std::string_view> list) {
+  return std::ranges::find(list, word) != list.end();
+}
+
+bool names_an_identifier(const Words& words) {
+  return !words.empty() &&
+         is_among(words.back(), {"id", "uuid", "hash", "code", "zip", "zipcode", "postcode",
+                                 "phone", "isbn", "sku", "ticket", "no", "version"}) &&
+         words != Words{"no"};  // Nitric oxide.
+}
+
+bool names_a_price(const Words& words) {
+  return std::ranges::any_of(words, [](const std::string& word) {
+    return is_among(word, {"price", "cost", "amount", "fee", "fare", "total", "preis", "prix"});
+  });
+}
+
+bool names_a_label(const Words& words) {
+  const auto is_label = [](const std::string& word) {
+    return is_among(word, {"label", "labels", "class", "target", "targets"});
+  };
+  return std::ranges::any_of(words, is_label) || words == Words{"y"} || words == Words{"y", "true"};
+}
+
+bool names_the_label(const ColumnSummary& column, const Words& words,
+                     const Expectations& expected) {
+  if (!expected.label_column.empty()) return column.name == expected.label_column;
+  if (!expected.num_classes || words.empty()) return false;
+  return is_among(words[0], {"label", "labels", "class", "target", "y"}) &&
+         !(words[0] == "y" && column.has_fractions) &&
+         (words.size() == 1 || (words.size() == 2 && words[1] == "id"));
+}
+
+// Whole numbers share a column with words for good reasons: house numbers, chromosomes, sizes.
+bool is_numeric(const ColumnSummary& column) {
+  const std::int64_t numbers = column.numbers + column.infinite;
+  if (column.texts == 0) return numbers + column.nans > 0;
+  if (column.has_fractions) return numbers > 2 * column.texts;
+  return numbers >= 30 * column.texts || (column.texts <= 2 && numbers >= 3 * column.texts);
+}
+
+// A short numbering with a word that may be one more item of it, as X is among the chromosomes.
+bool may_hold_categories(const ColumnSummary& column, const Extent& usual) {
+  constexpr double kLongestNumbering = 50;
+  return column.texts > 1 && !column.has_fractions && (usual.low == 0 || usual.low == 1) &&
+         usual.high > 2 && usual.high <= kLongestNumbering;
+}
+
+// Looks for a few values above a wide gap, and leaves the others in `usual`.
+void find_absurd(const ColumnSummary& column, ColumnVerdict& verdict) {
+  std::int64_t above = 0;
+  for (const Extent& bin : column.by_magnitude) above += bin.count;
+  const std::int64_t all = above;
+  Extent& below = verdict.usual;
+  for (const Extent& bin : column.by_magnitude) {
+    const bool is_narrow = below.peak() <= 10 * below.least_magnitude;
+    const double ratio = is_narrow ? kNarrowColumnGapRatio : kGapRatio;
+    const bool has_gap = below.count > 0 && bin.least_magnitude >= ratio * below.peak();
+    // A column that is -1 or 0 until something happens has no scale to be out of.
+    const bool are_few =
+        below.low != below.high && below.count >= 5 && (above == 1 || above * 20 <= all);
+    const bool is_out_of_line = has_gap && are_few && bin.least_magnitude >= kSmallestAbsurd;
+    const bool is_huge =
+        bin.least_magnitude > kBeyondIds && (has_gap || (below.count == 0 && column.zeros > above));
+    if (is_out_of_line || is_huge) {
+      verdict.absurd_from = bin.least_magnitude;
+      return;
+    }
+    if (bin.peak() > kFloatMax) {
+      verdict.absurd_from = kFloatMax;
+      return;
+    }
+    below.merge(bin);
+    above -= bin.count;
+  }
+}
+
+bool stands_apart(double code, std::int64_t count, const Extent& usual, bool is_price) {
+  if (std::abs(code) > kBeyondIds) return std::abs(code) > kSentinelRatio * usual.peak();
+  if (usual.count == 0) return code < 0 && is_sentinel(code);
+  if (code > 0 && code < 1e5 && is_price) return false;
+  if (is_sentinel(code)) {
+    return code < 0 ? code < kSentinelRatio * usual.low : code > kSentinelRatio * usual.peak();
+  }
+  if (std::abs(code) > kGapRatio * usual.peak() && usual.peak() > 0) return true;
+  if (count < 2) return false;
+  return code < 0 ? code < kRareSentinelRatio * usual.low
+                  : code > kRareSentinelRatio * usual.peak();
+}
+
+// Most values are small beside the largest.
+bool has_heavy_tail(const ColumnSummary& column, const Extent& usual) {
+  std::int64_t small = column.zeros;
+  for (const Extent& bin : column.by_magnitude) {
+    if (bin.peak() * 8 <= usual.peak()) small += bin.count;
+  }
+  return small * 2 > usual.count;
+}
+
+// "Never" in a column of days since something, or the cap on an income.
+bool may_be_meant(double code, std::int64_t count, const ColumnSummary& column,
+                  const Extent& usual) {
+  if (code < 0 || code > kLargestMeantCode) return false;
+  return count * 2 > column.numbers ||
+         (code <= kCapRatio * usual.high && has_heavy_tail(column, usual));
+}
+
+void find_sentinels(const ColumnSummary& column, bool is_price, ColumnVerdict& verdict) {
+  std::vector<std::pair<double, std::int64_t>> codes(column.codes.begin(), column.codes.end());
+  std::ranges::sort(codes, {}, [](const auto& code) { return std::abs(code.first); });
+  std::vector<double> meant;
+  for (const auto& [code, count] : codes) {
+    if (stands_apart(code, count, verdict.usual, is_price)) {
+      (may_be_meant(code, count, column, verdict.usual) ? meant : verdict.sentinels)
+          .push_back(code);
+    } else {
+      verdict.usual.add(code, count);
+    }
+  }
+  verdict.are_sentinels_meant = verdict.sentinels.empty() && !meant.empty();
+  if (verdict.are_sentinels_meant) verdict.sentinels = meant;
+}
+
+bool is_a_class(double value, const Expectations& expected) {
+  if (!expected.num_classes || value == kTorchIgnoreIndex) return true;
+  if (expected.ignore_index && value == static_cast<double>(expected.ignore_index->value))
+    return true;
+  const double index = value - static_cast<double>(expected.first_class);
+  return index == std::trunc(index) && index >= 0 &&
+         index < static_cast<double>(expected.num_classes->value);
+}
+
+bool counts_from_one(const ColumnSummary& column, const Expectations& expected) {
+  if (!expected.num_classes || column.zeros > 0 || column.has_fractions) return false;
+  Extent labels;
+  for (const Extent& bin : column.by_magnitude) {
+    const bool is_ignored = bin.low == bin.high && bin.low != 1 && is_a_class(bin.low, expected);
+    if (!is_ignored) labels.merge(bin);
+  }
+  return expected.first_class == 0 && labels.low == 1 &&
+         labels.high == static_cast<double>(expected.num_classes->value);
+}
+
+}  // namespace
+
+ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expected) {
+  const Words words = words_of(column.name);
+  ColumnVerdict verdict{.is_numeric = is_numeric(column),
+                        .is_label = names_the_label(column, words, expected)};
+  verdict.is_named_like_a_label = verdict.is_label || names_a_label(words);
+  verdict.is_identifier = !verdict.is_label && !column.has_fractions && names_an_identifier(words);
+  if (!verdict.is_numeric) {
+    verdict.has_faults = verdict.is_label && column.texts > 0 && column.empty > 0;
+    return verdict;
+  }
+  if (!verdict.is_identifier) {
+    find_absurd(column, verdict);
+    if (column.zeros > 0) verdict.usual.add(0, column.zeros);
+    find_sentinels(column, names_a_price(words), verdict);
+  }
+  verdict.may_hold_categories =
+      !verdict.is_named_like_a_label && may_hold_categories(column, verdict.usual);
+  // A single output is a regression, or a binary target that may be soft.
+  if (verdict.is_label && expected.num_classes && expected.num_classes->value > 1) {
+    verdict.classes = &expected;
+    verdict.counts_from_one = counts_from_one(column, expected);
+  }
+  // Rows without a label are of no use, however many they are.
+  verdict.is_mostly_missing = !verdict.is_named_like_a_label &&
+                              column.nans + column.empty + column.markers > column.numbers;
+  const std::int64_t others =
+      column.infinite + column.nans + column.empty + column.markers + column.texts;
+  verdict.has_faults = others + column.ambiguous > 0 || !verdict.sentinels.empty() ||
+                       std::isfinite(verdict.absurd_from) || verdict.classes != nullptr;
+  return verdict;
+}
+
+std::optional<CellFault> ColumnVerdict::fault_of(const Cell& cell) const {
+  if (!has_faults) return {};
+  if (!is_numeric) {
+    return cell.kind == Cell::Kind::kEmpty ? std::optional(CellFault::kMissing) : std::nullopt;
+  }
+  if (cell.kind == Cell::Kind::kText) return CellFault::kText;
+  if (cell.kind == Cell::Kind::kInfinite) return CellFault::kInfinite;
+  if (cell.kind != Cell::Kind::kNumber) return CellFault::kMissing;
+  if (classes) {
+    return is_a_class(cell.value, *classes) ? std::nullopt : std::optional(CellFault::kNotAClass);
+  }
+  if (std::ranges::find(sentinels, cell.value) != sentinels.end()) return CellFault::kSentinel;
+  if (std::abs(cell.value) >= absurd_from) return CellFault::kAbsurd;
+  if (cell.is_ambiguous) return CellFault::kAmbiguous;
+  return {};
+}
+
+bool ColumnVerdict::suspects_plain_numbers() const {
+  return classes != nullptr || !sentinels.empty() || std::isfinite(absurd_from);
+}
+
+bool ColumnVerdict::tolerates(CellFault fault) const {
+  return fault == CellFault::kAmbiguous || is_identifier ||
+         (fault == CellFault::kText && may_hold_categories) ||
+         (fault == CellFault::kSentinel && are_sentinels_meant);
+}
+
+bool ColumnVerdict::is_of_whole_column(CellFault fault) const {
+  return (fault == CellFault::kMissing && is_mostly_missing) ||
+         (fault == CellFault::kNotAClass && counts_from_one);
+}
+
+}  // namespace whynan::rules

@@ -1,0 +1,68 @@
+#include "rules/data/damaged.h"
+
+#include <utility>
+
+#include "rules/rule_text.h"
+
+namespace whynan::rules {
+
+extern const RuleText kCorruptFile{"file/corrupt", "a file breaks the rules of its format", R"(
+A checksum is wrong, or the text does not parse. The framework stops when it
+reaches the place, often without naming the file. A bad disk, a transfer in text
+mode, two writers at once and an edit by hand are the usual reasons.
+
+To confirm it, read the file from start to end with the framework, or compare
+its checksum with that of the source.
+
+Copy or write it again. --fix keeps the intact records of a TFRecord.
+)"};
+
+extern const RuleText kTruncatedFile{"file/truncated", "a file ends in the middle", R"(
+A copy was interrupted, the disk filled up, or the writer was not closed. The
+start is fine, so training runs until it reaches the end of this file.
+
+To confirm it, compare the file's size with that of the source.
+
+Copy or write it again. --fix keeps the whole records of a TFRecord.
+)"};
+
+extern const RuleText kMissingFile{"file/missing", "a shard of a set is not there", R"(
+The names of the other shards, such as train-00000-of-00004, say how many there
+should be. A glob quietly matches fewer, so that part of the data is never seen.
+
+To confirm it, list the folder.
+
+Copy or write the shard again.
+)"};
+
+namespace {
+
+Finding describe(const RuleText& rule, Place place, std::string message) {
+  return {.rule = std::string(rule.id),
+          .confidence = Confidence::kProven,
+          .message = std::move(message),
+          .where = {std::move(place)},
+          .fixes = {{"Copy or write the file again."}}};
+}
+
+}  // namespace
+
+Finding corrupt_file(Place place, const std::string& why) {
+  place.note = why;
+  const std::string message = place.file + " is corrupt: " + why;
+  Finding finding = describe(kCorruptFile, std::move(place), message);
+  if (finding.where.front().line) finding.fixes = {{"Correct that line, or write the file again."}};
+  return finding;
+}
+
+Finding truncated_file(Place place, const std::string& why) {
+  place.note = why;
+  const std::string message = place.file + " is cut short: " + why;
+  return describe(kTruncatedFile, std::move(place), message);
+}
+
+Finding missing_shard(const std::string& file) {
+  return describe(kMissingFile, {.file = file}, "the shard " + file + " is not there");
+}
+
+}  // namespace whynan::rules

@@ -1,0 +1,242 @@
+#include "rules/data/table_findings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+// With fewer rows, equal values are chance.
+constexpr std::int64_t kFewestForConstant = 5;
+// Above this, ids and timestamps that differ may be one double.
+constexpr double kLargestExact = 0x1p53;
+
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string listed(const std::vector<std::string>& texts) {
+  std::string list;
+  for (const std::string& text : texts) {
+    list += list.empty() ? "" : ", ";
+    list += text.empty() ? "empty" : fmt::format("`{}`", text);
+  }
+  return list;
+}
+
+void note_range(const Extent& usual, Finding& finding) {
+  if (usual.count == 0) return;
+  finding.notes.push_back({"scale", fmt::format("its other values run from {} to {}",
+                                                number(usual.low), number(usual.high))});
+}
+
+Finding describe_classes(const std::string& subject, const Expectations& expected,
+                         const FaultyCells& cells) {
+  const Stated stated = expected.num_classes.value_or(Stated{});
+  const std::int64_t last = expected.first_class + stated.value - 1;
+  Finding finding{.rule = "label/not-a-class",
+                  .message = fmt::format("{} has {} ({}) outside the classes {} to {}", subject,
+                                         counted(cells.count, "label"), listed(cells.texts),
+                                         expected.first_class, last),
+                  .facts = {{"num_classes", stated.value}},
+                  .fixes = {{fmt::format("Number the classes from {} to {}, or correct `{}`.",
+                                         expected.first_class, last, stated.key)}}};
+  if (!stated.source.file.empty()) {
+    finding.where = {place_at(stated.source, fmt::format("{} classes", stated.value))};
+  }
+  return finding;
+}
+
+Finding word(const std::string& subject, const ColumnVerdict& verdict, const FaultyCells& cells) {
+  const auto has = [&](std::string_view noun, std::string_view rest = {}) {
+    return fmt::format("{} has {} ({}){}", subject, counted(cells.count, noun), listed(cells.texts),
+                       rest);
+  };
+  const Fix drop_or_fill{
+      verdict.is_named_like_a_label
+          ? "Drop those rows: `--fix OUT` writes such a copy."
+          : "Drop those rows with `--fix OUT`, or fill the cells by adding `--impute median`."};
+  switch (cells.fault) {
+    case CellFault::kMissing:
+      return {
+          .rule = "input/missing-cell", .message = has("missing value"), .fixes = {drop_or_fill}};
+    case CellFault::kInfinite:
+      return {
+          .rule = "input/infinite-cell",
+          .message = has("infinite value"),
+          .fixes = {{"Guard the division or the logarithm that made the column."}, drop_or_fill}};
+    case CellFault::kText:
+      return {.rule = "input/text-among-numbers",
+              .message = has("cell", " of text among its numbers"),
+              .fixes = {{"Write those cells as plain numbers, in the style of the others, or empty "
+                         "them if they mean \"missing\"."}}};
+    case CellFault::kSentinel:
+      return {
+          .rule = "input/sentinel-cell",
+          .message = has("cell", " with a common code for \"missing\""),
+          .fixes = {{"Read the code as missing: pass it to pandas in `na_values`."}, drop_or_fill}};
+    case CellFault::kAbsurd:
+      return {.rule = "input/absurd-cell",
+              .message = has("value", " of an absurd size"),
+              .fixes = {{"Correct the unit or the typing of those cells."}, drop_or_fill}};
+    case CellFault::kNotAClass:
+      return describe_classes(subject, *verdict.classes, cells);
+    case CellFault::kAmbiguous:
+      break;
+  }
+  return {.rule = "input/ambiguous-number",
+          .message = has("number", " whose mark may stand for decimals or for thousands"),
+          .fixes = {{"Save the table without thousands separators, or tell the loader which mark "
+                     "is which (`decimal` and `thousands` in pandas)."}}};
+}
+
+Finding describe(const std::string& subject, const ColumnVerdict& verdict,
+                 const FaultyCells& cells) {
+  Finding finding = word(subject, verdict, cells);
+  finding.where.insert(finding.where.begin(), cells.places.begin(), cells.places.end());
+  const bool is_by_size = cells.fault == CellFault::kSentinel || cells.fault == CellFault::kAbsurd;
+  const bool is_a_judgement = is_by_size || cells.fault == CellFault::kText;
+  finding.confidence = is_a_judgement ? Confidence::kLikely : Confidence::kProven;
+  if (is_by_size) note_range(verdict.usual, finding);
+  if (verdict.tolerates(cells.fault)) {
+    finding.role = Role::kWarning;
+    finding.confidence = Confidence::kPossible;
+  }
+  if (cells.fault == CellFault::kSentinel && verdict.are_sentinels_meant) {
+    finding.fixes = {
+        {"If it is a cap, or means \"never\", scale the column or give the code a flag of its own. "
+         "If it means \"missing\", pass it to pandas in `na_values`."}};
+  } else if (cells.fault == CellFault::kText && verdict.may_hold_categories) {
+    finding.fixes.insert(finding.fixes.begin(),
+                         {"If the numbers and the words name categories, read the column as text "
+                          "and encode it."});
+  } else if (cells.fault == CellFault::kMissing && verdict.is_mostly_missing) {
+    finding.fixes = {{"Most of the column is missing: drop the column, and keep the rows."}};
+  } else if (cells.fault == CellFault::kNotAClass && verdict.counts_from_one) {
+    finding.message += ": its labels count from 1, not from 0";
+    finding.fixes = {{"Subtract 1 from every label."}};
+  }
+  if (verdict.is_identifier && cells.fault != CellFault::kAmbiguous) {
+    finding.fixes = {{"It looks like an identifier: keep it out of the model's inputs."}};
+  }
+  return finding;
+}
+
+std::string worst_of(std::span<const FaultyColumn> columns) {
+  constexpr std::size_t kColumnsNamed = 5;
+  std::vector<FaultyColumn> worst(columns.begin(), columns.end());
+  std::ranges::sort(worst, {}, [](const FaultyColumn& column) {
+    return std::pair(-column.cells->count, std::string_view(column.summary->name));
+  });
+  worst.resize(std::min(worst.size(), kColumnsNamed));
+  std::vector<std::string> counts;
+  counts.reserve(worst.size());
+  for (const FaultyColumn& column : worst) {
+    counts.push_back(fmt::format("`{}` has {}", column.summary->name, column.cells->count));
+  }
+  return fmt::format("{}", fmt::join(counts, ", "));
+}
+
+}  // namespace
+
+Finding describe_cells(const ColumnSummary& column, const ColumnVerdict& verdict,
+                       const FaultyCells& cells) {
+  return describe(fmt::format("Column `{}`", column.name), verdict, cells);
+}
+
+Finding describe_columns(std::span<const FaultyColumn> columns, bool is_one_row) {
+  FaultyCells all{.fault = columns.front().cells->fault};
+  for (const FaultyColumn& column : columns) {
+    all.count += column.cells->count;
+    if (!column.cells->places.empty()) all.places.push_back(column.cells->places.front());
+    for (const std::string& text : column.cells->texts) {
+      if (all.texts.size() < kTextsNamed && std::ranges::count(all.texts, text) == 0) {
+        all.texts.push_back(text);
+      }
+    }
+  }
+  std::swap(all.places.front(), *std::ranges::min_element(all.places, {}, &Place::record));
+  Finding finding = describe(is_one_row ? "A row" : "The table", *columns.front().verdict, all);
+  finding.message += fmt::format(", in {} columns", columns.size());
+  finding.notes.clear();  // They are about one column.
+  if (!is_one_row) finding.notes.push_back({"most", worst_of(columns)});
+  return finding;
+}
+
+std::string predicate_of(CellFault fault) {
+  switch (fault) {
+    case CellFault::kMissing:
+      return "is missing";
+    case CellFault::kInfinite:
+      return "is infinite";
+    case CellFault::kText:
+      return "is not a number";
+    case CellFault::kSentinel:
+      return "is a code for \"missing\"";
+    case CellFault::kAbsurd:
+      return "is far out of line";
+    case CellFault::kNotAClass:
+      return "is not a class";
+    case CellFault::kAmbiguous:
+      break;
+  }
+  return "can be read in two ways";
+}
+
+std::optional<Finding> check_constant(const ColumnSummary& column, const ColumnVerdict& verdict,
+                                      const std::string& file) {
+  const bool is_empty = column.empty >= kFewestForConstant && !verdict.is_numeric &&
+                        column.texts + column.markers == 0;
+  const bool is_constant = verdict.usual.count >= kFewestForConstant &&
+                           verdict.usual.low == verdict.usual.high &&
+                           verdict.usual.peak() < kLargestExact;
+  if (!is_empty && !is_constant) return {};
+  return Finding{
+      .rule = "input/constant-column",
+      .role = Role::kWarning,
+      .confidence = Confidence::kPossible,
+      .message =
+          is_empty
+              ? fmt::format("Column `{}` is empty, so it loads as NaN in every row", column.name)
+              : fmt::format("Column `{}` is always {}, so scaling it by its spread divides 0 by 0",
+                            column.name, number(verdict.usual.low)),
+      .where = {{.file = file, .field = column.name}},
+      .fixes = {{"Leave the column out of the model's inputs."}}};
+}
+
+Finding describe_constants(std::span<const Finding> first, std::int64_t count) {
+  Finding finding = first.front();
+  finding.message = fmt::format(
+      "{} columns are constant or empty, so scaling them by their spread gives NaN", count);
+  for (const Finding& other : first.subspan(1)) finding.where.push_back(other.where.front());
+  finding.fixes = {{"Leave those columns out of the model's inputs."}};
+  return finding;
+}
+
+std::string predicate_of(const MisfitRow& row) {
+  if (row.kind == MisfitRow::Kind::kRepeatsHeader) return "repeats the header";
+  return fmt::format("has {} where the table has {}",
+                     counted(static_cast<std::int64_t>(row.cells), "cell"),
+                     counted(static_cast<std::int64_t>(row.columns), "column"));
+}
+
+Finding describe_row(const MisfitRow& row, Place place) {
+  const char* fix = "Complete the row, or drop it with `--fix OUT`.";
+  if (row.kind == MisfitRow::Kind::kTooLong) {
+    fix = "Put quotes around the cell that holds the delimiter, or drop the row with `--fix OUT`.";
+  } else if (row.kind == MisfitRow::Kind::kRepeatsHeader) {
+    fix = "Keep only the first header when joining files; `--fix OUT` drops the others.";
+  } else if (row.is_tolerated()) {
+    fix = "End the row with a delimiter for each empty cell.";
+  }
+  return {.rule = "file/misfit-row",
+          .role = row.is_tolerated() ? Role::kWarning : Role::kCause,
+          .message = "A row " + predicate_of(row),
+          .where = {std::move(place)},
+          .fixes = {{fix}}};
+}
+
+}  // namespace whynan::rules

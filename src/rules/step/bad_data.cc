@@ -1,0 +1,138 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rules/rule.h"
+#include "rules/step/context.h"
+#include "rules/step/data_place.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+void add_earlier_faults(const Sighting& sighting, Finding& finding) {
+  constexpr std::size_t kShown = 3;
+  for (std::size_t i = 0; i < std::min(sighting.earlier_faults.size(), kShown); ++i) {
+    const EarlierFault& fault = sighting.earlier_faults[i];
+    relate(finding, place_at(fault.source, "a possible source, earlier on: " + fault.text));
+  }
+}
+
+void note_product_with_zero(const Trace& trace, const blame::Origin& origin, Finding& finding) {
+  for (const OpId id : origin.path) {
+    const Op& op = trace.op(id);
+    if (op.op_class == OpClass::kContract) return;  // It has spread beyond what a mask is for.
+    if (op.op_class != OpClass::kMultiply || op.phase == Phase::kBackward) continue;
+    const auto is_a_mask = [&](const Operand& input) {
+      return input.witness == 0.0 && trace.value(input).is_indicator();
+    };
+    if (std::ranges::none_of(op.inputs, is_a_mask)) continue;
+    relate(finding, place_of(trace, op, "a mask cannot remove it: 0 * NaN is NaN"));
+    finding.fixes.insert(finding.fixes.begin(),
+                         {"Select the valid elements before any arithmetic."});
+    return;
+  }
+}
+
+std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
+  const Value* value = inquiry.handed_in();
+  if (!value || !inquiry.origin || value->provenance != Provenance::kData) return {};
+  const DataPlace data = locate_data(inquiry);
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message = fmt::format("{} {} {}{}", data.subject,
+                             data.rows.size() > 1 && !data.is_everywhere ? "hold" : "holds",
+                             badness(value->stats), data.in_field),
+      .where = {data.place},
+      .fixes = {{"Correct, fill in or drop the stored values."}}};
+  finding.where.front().note += fmt::format("; in this batch, {}", bad_share(value->stats));
+  add_samples(data.batch, data.rows, finding);
+  if (value->shape.size() == 2 && value->bad_positions.size() == 2 &&
+      value->bad_positions[1].size() == 1 && value->shape[1] > 1) {
+    finding.notes.push_back(
+        {"column", fmt::format("only column {} is affected", value->bad_positions[1].front())});
+    finding.facts.emplace_back("column", value->bad_positions[1].front());
+  }
+  if (data.batch.has_loader && !inquiry.reloading) {
+    finding.confidence = Confidence::kLikely;
+    finding.notes.push_back({"limit",
+                             "the batch could not be loaded again, so a transform may have "
+                             "made it from a clean sample"});
+    finding.fixes = {{"Look at the sample as it is stored, and again after each transform."}};
+  }
+  add_storage(inquiry, finding);
+  add_earlier_faults(inquiry.sighting, finding);
+  note_product_with_zero(inquiry.trace, *inquiry.origin, finding);
+  return finding;
+}
+
+std::optional<Finding> check_absurd(const Inquiry& inquiry) {
+  if (!inquiry.absurd_data) return {};
+  const AbsurdData& absurd = *inquiry.absurd_data;
+  const blame::Outlier& outlier = absurd.outlier;
+  const DataPlace data = locate_data(inquiry);
+  Finding finding{
+      .confidence = absurd.removal_cures ? Confidence::kProven : Confidence::kLikely,
+      .message = fmt::format(
+          "{} {} {}{}{}", data.subject,
+          data.rows.size() > 1 && !data.is_everywhere ? "hold" : "holds", number(outlier.element),
+          data.in_field,
+          outlier.is_sentinel ? ", a common code for \"missing\"" : ", which is far out of line"),
+      .where = {data.place},
+      .facts = {{"value", outlier.element}},
+      .fixes = {{"Treat it as missing, or correct its unit, before it is scaled."}}};
+  add_samples(data.batch, data.rows, finding);
+  if (outlier.usual_peak) {
+    finding.notes.push_back(
+        {"scale", "a typical sample of the batch reaches " + number(*outlier.usual_peak)});
+  }
+  if (absurd.removal_cures)
+    finding.notes.push_back({"check", "the same step is finite without it"});
+  if (absurd.earlier_step) {
+    finding.where.front().step = absurd.earlier_step;
+    finding.notes.insert(
+        finding.notes.begin(),
+        {"path", fmt::format("its update at step {} threw the weights off; at step {} {}",
+                             *absurd.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
+  }
+  add_storage(inquiry, finding);
+  if (const Op* op = inquiry.origin_op()) {
+    Place first_bad = place_of(inquiry.trace, *op, "the first bad value");
+    if (absurd.earlier_step) first_bad.step = inquiry.sighting.step;
+    relate(finding, first_bad);
+  }
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kNonFiniteData{
+    {"input/non-finite", "the data held NaN or an infinity before the step began", R"(
+A blank cell, a gap in a recording, or a division by zero during preparation
+leaves NaN in the stored data. One such element spoils the whole batch's loss,
+and then every weight. NaN that is masked out before any arithmetic is harmless,
+and is not reported.
+
+To confirm it, index the dataset with the sample that the report names, and call
+whynan.stats on it.
+
+Fill in or drop those values. If NaN means "no target", select the valid ones
+first: multiplying by a mask does not work, since 0 * NaN is NaN.
+)"},
+    check_non_finite};
+
+extern const Rule kAbsurdValue{
+    {"input/absurd-value", "a sample holds a sentinel or a value far out of line", R"(
+-9999, 9.97e36 and the largest float are common codes for "missing", and a wrong
+unit has the same effect. They pass every isfinite check. They overflow at once,
+or give one huge update from which the training never recovers, so the NaN may
+come several steps later.
+
+To confirm it, print the range of the sample that the report names, beside that
+of the others.
+
+Turn such codes into missing values and fill them in, or drop the sample.
+)"},
+    check_absurd};
+
+}  // namespace whynan::rules

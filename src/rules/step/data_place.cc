@@ -1,0 +1,70 @@
+#include "rules/step/data_place.h"
+
+#include <algorithm>
+
+#include "blame/ancestry.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+const Op* first_use(const Trace& trace, ValueId value) {
+  const auto found = std::ranges::find_if(trace.ops, [&](const Op& op) {
+    return std::ranges::find(op.inputs, value, &Operand::value) != op.inputs.end();
+  });
+  return found == trace.ops.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+DataPlace locate_data(const Inquiry& inquiry) {
+  const Trace& trace = inquiry.trace;
+  DataPlace data;
+  const Value* value = nullptr;
+  const Op* use = nullptr;
+  if (const auto& absurd = inquiry.absurd_data) {
+    data.batch = absurd->batch;
+    data.rows = absurd->outlier.rows;
+    value = &absurd->value;
+    if (!absurd->earlier_step) use = first_use(trace, absurd->outlier.value);
+  } else if (inquiry.origin) {
+    const ValueId id = blame::before_moves(trace, inquiry.origin->value);
+    value = &trace.value(id);
+    use = first_use(trace, id);
+    if (value->batch) data.batch = trace.batch(*value->batch);
+    if (inquiry.samples) {
+      data.batch = trace.batch(inquiry.samples->batch);
+      data.rows = inquiry.samples->rows;
+    }
+  }
+  if (!value) return data;
+
+  data.is_everywhere =
+      data.rows.size() > 4 && static_cast<int>(data.rows.size()) == data.batch.size;
+  data.subject = data.rows.empty() ? "the data" : name_samples(data.batch, data.rows);
+  if (!value->name.empty()) data.in_field = " in field `" + value->name + "`";
+  const bool is_made_here = !value->source.file.empty();
+  data.place =
+      place_at(is_made_here || !use ? value->source : use->source, "it enters the step here");
+  data.place.phase = Phase::kData;
+  data.place.field = value->name;
+  return data;
+}
+
+void add_storage(const Inquiry& inquiry, Finding& finding) {
+  if (!inquiry.reloading || !inquiry.reloading->origin) return;
+  const Trace& reload = inquiry.reloading->trace;
+  const blame::LoadOrigin& origin = *inquiry.reloading->origin;
+  if (!origin.op) return;
+  const Op& op = reload.op(*origin.op);
+  const Value& stored = reload.value(origin.value);
+  if (!op.source.file.empty()) {
+    relate(finding, place_at(op.source, stored.producer ? "read here"
+                                                        : "read here, from `" + stored.name + "`"));
+  }
+  if (!op.opened_file.empty()) {
+    finding.where.push_back({.file = op.opened_file, .note = "the sample's file"});
+  }
+}
+
+}  // namespace whynan::rules

@@ -1,0 +1,143 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "blame/ancestry.h"
+#include "rules/rule.h"
+#include "rules/step/context.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> out_of_range(const Trace& trace, const Op& op) {
+  const Operand* target = op.operand(OperandRole::kCritical);
+  if (!target || !op.violation) return {};
+  const Violation& violation = *op.violation;
+  const std::string range = fmt::format("{} to {}", number(violation.low), number(violation.high));
+  Finding finding{.confidence = Confidence::kProven,
+                  .message = fmt::format("a target is {}, but `{}` takes only {}",
+                                         number(violation.example), op.name, range),
+                  .where = {place_of(trace, op,
+                                     share(violation.count, trace.value(target->value).stats.count,
+                                           "out of range"))},
+                  .facts = {{"target", violation.example}, {"highest_allowed", violation.high}}};
+  finding.where.front().field = trace.value(blame::before_moves(trace, target->value)).name;
+  if (op.op_class == OpClass::kBinaryLoss) {
+    finding.fixes = {{"Scale the targets to 0 to 1."}};
+  } else if (violation.example == violation.high + 1) {
+    finding.fixes = {
+        {"If the ids start at 1, subtract 1. Otherwise give the model one more output."}};
+  } else {
+    finding.fixes = {
+        {fmt::format("Correct the label, or pass `ignore_index={}` if it means \"unlabelled\".",
+                     number(violation.example))}};
+  }
+  return finding;
+}
+
+std::optional<Finding> check_accepted(const Inquiry& inquiry, const AcceptedTarget& accepted) {
+  std::optional<Finding> finding = out_of_range(accepted.trace, accepted.trace.op(accepted.loss));
+  if (!finding) return {};
+  finding->confidence = Confidence::kLikely;
+  if (accepted.samples) {
+    add_samples(accepted.trace.batch(accepted.samples->batch), accepted.samples->rows, *finding);
+  }
+  if (!accepted.earlier_step) return finding;
+  finding->where.front().step = accepted.earlier_step;
+  finding->notes.push_back(
+      {"path", fmt::format("its update at step {} threw the weights off; at step {} {}",
+                           *accepted.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
+  if (const Op* op = inquiry.origin_op()) {
+    Place first_bad = place_of(inquiry.trace, *op, "the first bad value");
+    first_bad.step = inquiry.sighting.step;
+    relate(*finding, first_bad);
+  }
+  return finding;
+}
+
+std::optional<Finding> check_range(const Inquiry& inquiry) {
+  if (inquiry.wider_type_cures) return {};
+  const Op* origin = inquiry.origin_op();
+  if (origin && origin->violation && takes_targets(*origin)) {
+    return out_of_range(inquiry.trace, *origin);
+  }
+  return inquiry.accepted_target ? check_accepted(inquiry, *inquiry.accepted_target) : std::nullopt;
+}
+
+std::optional<Finding> check_masked(const Inquiry& inquiry) {
+  if (!inquiry.origin || !inquiry.origin->is_mask || inquiry.origin->op || inquiry.origin->turn)
+    return {};
+  const Trace& trace = inquiry.trace;
+  const std::vector<OpId>& path = inquiry.origin->path;
+  const auto loss = std::ranges::find_if(path, [&](OpId id) {
+    return trace.op(id).op_class == OpClass::kClassLoss || trace.op(id).name == "gather";
+  });
+  if (loss == path.end()) return {};
+  Finding finding{
+      .confidence = Confidence::kProven,
+      .message = "a target is a class that the model has masked out",
+      .where = {place_of(trace, trace.op(*loss), "the target's score is -inf")},
+      .fixes = {{"Correct the target or the mask, or ignore such targets (`ignore_index`)."}}};
+  relate(finding, place_of(trace, trace.op(path.front()), "masked here"));
+  return finding;
+}
+
+std::optional<Finding> check_alignment(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  if (!op || inquiry.mechanism.kind != blame::Mechanism::Kind::kNoAlignment || op->inputs.empty())
+    return {};
+  const std::vector<std::int64_t>& shape = inquiry.trace.value(op->inputs.front()).shape;
+  return Finding{
+      .confidence = Confidence::kProven,
+      .message = "a transcript does not fit into its frames, so the CTC loss is infinite",
+      .where = {place_of(inquiry.trace, *op,
+                         fmt::format("at most {} frames", shape.empty() ? 0 : shape.front()))},
+      .notes = {{"why",
+                 "each symbol takes a frame, and each repeated symbol a blank before it too"}},
+      .fixes = {{"Downsample less, or drop the sample. `zero_infinity=True` drops it silently."}}};
+}
+
+}  // namespace
+
+extern const Rule kLabelOutOfRange{
+    {"label/out-of-range", "a target is outside what the loss accepts", R"(
+With C outputs, class ids run from 0 to C - 1. Ids that start at 1, a 255 or -1
+for "unlabelled", or a rare class that was not counted all fall outside. Binary
+targets must lie from 0 to 1; a loss on logits takes a mask of 0 and 255 without
+complaint, and then falls without bound.
+
+To confirm it, print the smallest and largest label of the whole dataset.
+
+Renumber or rescale the labels, set ignore_index, or widen the model's last
+layer.
+)"},
+    check_range};
+
+extern const Rule kMaskedTarget{
+    {"label/masked-target", "the right answer is one that the model is forbidden to give", R"(
+A logit of -inf has probability 0. If it is the target, the loss is infinite.
+The target may be a padding id, or an action or transition that the mask calls
+illegal.
+
+To confirm it, look up the mask at the target for the sample that the report
+names.
+
+Correct the label or the mask, or ignore those targets.
+)"},
+    check_masked};
+
+extern const Rule kNoAlignment{
+    {"label/no-alignment", "a CTC target needs more frames than there are", R"(
+CTC needs one frame for each symbol, and one more between each pair of equal
+neighbours. A target can be shorter than the input and still not fit. The loss
+is then infinite and its gradient NaN.
+
+To confirm it, compare length + repeats with the number of output frames for
+that sample.
+
+Downsample less, or filter such samples out.
+)"},
+    check_alignment};
+
+}  // namespace whynan::rules

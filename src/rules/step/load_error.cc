@@ -1,0 +1,83 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rules/rule.h"
+#include "rules/step/context.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+const Op* failed_statement(const Inquiry& inquiry) {
+  if (inquiry.sighting.harm != Harm::kLoading || !inquiry.reloading) return nullptr;
+  const std::vector<Op>& ops = inquiry.reloading->trace.ops;
+  return ops.empty() || ops.back().error.empty() ? nullptr : &ops.back();
+}
+
+Finding describe(const Trace& reload, const Op& op, const std::string& what) {
+  std::vector<int> rows;
+  if (!op.outputs.empty()) {
+    if (const auto row = reload.value(op.outputs.front()).row) rows = {*row};
+  }
+  const Batch& batch = reload.batch(0);
+  Finding finding{.confidence = Confidence::kProven,
+                  .message = fmt::format("{} cannot be loaded{}", name_samples(batch, rows), what),
+                  .where = {place_of(reload, op, headline(op.error))}};
+  add_samples(batch, rows, finding);
+  return finding;
+}
+
+std::optional<Finding> check_file(const Inquiry& inquiry) {
+  const Op* op = failed_statement(inquiry);
+  if (!op || !inquiry.reloading || op->opened_file.empty()) return {};
+  // These come from a mistake in the code far more often than from a damaged file.
+  const auto is_type = [&](const char* type) { return op->error.starts_with(type); };
+  if (std::ranges::any_of(
+          std::initializer_list<const char*>{"NameError", "TypeError", "AttributeError",
+                                             "ImportError", "ZeroDivisionError", "IndexError"},
+          is_type)) {
+    return {};
+  }
+  Finding finding = describe(inquiry.reloading->trace, *op, " from " + op->opened_file);
+  finding.confidence = Confidence::kLikely;
+  Place file{.file = op->opened_file,
+             .sample = finding.where.front().sample,
+             .note = "the file that was being read"};
+  finding.where.push_back(file);
+  finding.fixes = {{"Fetch or write this file again, or leave the sample out."}};
+  return finding;
+}
+
+std::optional<Finding> check_other(const Inquiry& inquiry) {
+  const Op* op = failed_statement(inquiry);
+  if (!op || !inquiry.reloading) return {};
+  Finding finding = describe(inquiry.reloading->trace, *op, "");
+  finding.role = Role::kSymptom;
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kUnreadableSample{
+    {"file/unreadable-sample", "the file of a sample is missing, cut short or corrupt", R"(
+Loading one sample raised an error while its file was being opened or decoded.
+In a DataLoader worker the traceback names neither the sample nor the file.
+
+To confirm it, index the dataset with the sample that the report names.
+
+Fetch or write the file again, or remove it from the index.
+)"},
+    check_file};
+
+extern const Rule kSampleNotLoaded{
+    {"error/sample-not-loaded", "loading or collating a sample raised an error", R"(
+The dataset or the collate function raised an error that has nothing to do with
+a file or with a bad number. whynan loaded the batch again to name the sample
+and the line.
+
+To look into it, index the dataset with that sample, outside the DataLoader.
+)"},
+    check_other};
+
+}  // namespace whynan::rules

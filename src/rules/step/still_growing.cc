@@ -1,0 +1,56 @@
+#include "rules/step/still_growing.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "blame/growth.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+constexpr std::size_t kWildReadings = 3;
+// Against the loss of the untrained model, which no healthy run exceeds by much.
+constexpr double kWild = 100;
+
+bool is_rising(std::span<const Reading> readings) {
+  if (readings.size() <= kWildReadings) return false;
+  const double bar = kWild * std::abs(readings.front().loss);
+  const auto latest = readings.last(kWildReadings);
+  const double now = std::abs(latest.back().loss);
+  return std::isfinite(now) && std::ranges::all_of(latest, [&](const Reading& reading) {
+           return std::abs(reading.loss) > bar && std::abs(reading.loss) <= now;
+         });
+}
+
+}  // namespace
+
+std::optional<Finding> still_growing(const History& history) {
+  if (!is_rising(history.readings())) return {};
+  const auto growth = blame::growth_in(history);
+  if (!growth || growth->leader.empty()) return {};
+  const Reading& now = history.readings().back();
+  const std::size_t dot = growth->leader.rfind('.');
+  Finding finding{
+      .rule = "divergence/weights-blow-up",
+      .role = Role::kWarning,
+      .confidence = Confidence::kLikely,
+      .message = fmt::format("the weights are blowing up, led by `{}`", growth->leader),
+      .where = {{.step = growth->onset,
+                 .phase = Phase::kUpdate,
+                 .module = growth->leader.substr(0, dot == std::string::npos ? 0 : dot),
+                 .tensor = growth->leader,
+                 .note = fmt::format("grows first, from {} to {}", number(growth->weight_before),
+                                     number(growth->weight_after))}},
+      .notes = {{"loss", fmt::format("has risen from {} to {} by step {}",
+                                     number(growth->loss_before), number(now.loss), now.step)}},
+      .facts = {{"onset_step", growth->onset}, {"warned_at_step", now.step}},
+      .fixes = {{"Lower the learning rate, warm it up, or clip the gradients."}}};
+  if (growth->rate) finding.facts.emplace_back("learning_rate", *growth->rate);
+  return finding;
+}
+
+}  // namespace whynan::rules

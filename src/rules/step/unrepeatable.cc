@@ -1,0 +1,112 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "rules/rule.h"
+#include "rules/step/context.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+std::optional<Finding> check_memory(const Inquiry& inquiry) {
+  const Op* op = inquiry.origin_op();
+  if (!op || !inquiry.origin || inquiry.mechanism.kind != blame::Mechanism::Kind::kUninitialised)
+    return {};
+  const Trace& trace = inquiry.trace;
+  Finding finding{
+      .confidence = Confidence::kLikely,
+      .message = fmt::format("memory from `{}` is read before it is wholly written", op->name),
+      .where = {place_of(trace, *op, "holds whatever was there before")},
+      .notes = {{"path",
+                 "the step is finite when that memory holds zeros, and fails when it holds NaN"}},
+      .fixes = {{"Allocate it with `zeros`, or write every element before it is read."}}};
+  const auto read = std::ranges::find_if(inquiry.origin->path, [&](OpId id) {
+    return !trace.op(id).is({OpClass::kMove, OpClass::kSelect, OpClass::kFill});
+  });
+  if (read != inquiry.origin->path.end())
+    relate(finding, place_of(trace, trace.op(*read), "read here"));
+  return finding;
+}
+
+Place where_runs_part(const Inquiry& inquiry, const Repeats& repeats) {
+  const Trace& trace = inquiry.trace;
+  if (repeats.parting) {
+    return place_of(trace, trace.op(*repeats.parting),
+                    "gives different results for the same inputs");
+  }
+  const auto is_bad = [](const Stats& stats) { return stats.first_bad >= 0; };
+  for (const Landmark& landmark : trace.landmarks) {
+    if (!is_bad(landmark.seen) || is_bad(landmark.repeated)) continue;
+    Place place = place_at(landmark.source, "the runs have parted by here: in the failing one, " +
+                                                bad_share(landmark.seen));
+    place.module = landmark.module;
+    return place;
+  }
+  return place_at(inquiry.sighting.source, "the runs have parted by here");
+}
+
+std::optional<Finding> check_result(const Inquiry& inquiry) {
+  if (!inquiry.repeats || !inquiry.trace.gaps.empty()) return {};
+  const Repeats& repeats = *inquiry.repeats;
+  const Sighting& sighting = inquiry.sighting;
+  Finding finding{
+      .confidence = repeats.parting ? Confidence::kProven : Confidence::kPossible,
+      .message = "the same step, with the same inputs and random state, gives different results",
+      .where = {where_runs_part(inquiry, repeats)},
+      .notes = {{"path", fmt::format("in the run, {}; {} of {} repeats failed",
+                                     describe_harm(inquiry), repeats.failures, repeats.count)}},
+      .facts = {{"threads", std::int64_t{sighting.threads}}},
+      .fixes = {{"Look for state that the step reads and another thread or an earlier call writes, "
+                 "and for a random generator of its own. Failing that, try another machine or "
+                 "library version."}}};
+  if (repeats.one_thread_cures) {
+    finding.facts.emplace_back("one_thread_cures", *repeats.one_thread_cures);
+    finding.notes.push_back({"threads", *repeats.one_thread_cures
+                                            ? "repeats on one thread agree and are finite"
+                                            : "one thread does not cure it"});
+  } else {
+    finding.notes.push_back(
+        {"threads", sighting.threads == 1
+                        ? "the run already used one thread"
+                        : "all repeats agree, so one thread could not be tested"});
+  }
+  std::string versions;
+  for (const auto& [name, value] : sighting.environment) {
+    finding.facts.emplace_back(name, value);
+    versions += fmt::format("{}{} {}", versions.empty() ? "" : ", ", name, value);
+  }
+  finding.notes.push_back({"system", versions});
+  return finding;
+}
+
+}  // namespace
+
+extern const Rule kUninitialisedMemory{
+    {"flaky/uninitialised-memory", "part of an uninitialised tensor is read", R"(
+torch.empty and its kin return memory as they find it. If a loop leaves some
+rows unwritten, the result depends on what was there: mostly small numbers, now
+and then NaN. Multiplying by a mask of 0 does not remove a NaN.
+
+To confirm it, call torch.use_deterministic_algorithms(True), which fills such
+memory with NaN; the failure then comes at once, every time.
+
+Allocate with zeros, or write every element.
+)"},
+    check_memory};
+
+extern const Rule kResultDiffers{
+    {"flaky/result-differs", "a failing step does not fail the same way when repeated", R"(
+whynan repeated the step with the same inputs, weights and random state, and got
+another result; differences in the last digits do not count. The cause is
+outside the step's arithmetic: a race between threads, a buffer that something
+else writes, state that whynan cannot restore, a faulty kernel or faulty
+hardware.
+
+To confirm it, rerun with OMP_NUM_THREADS=1, then on another machine.
+
+The finding lists the versions and the CPU that a bug report needs.
+)"},
+    check_result};
+
+}  // namespace whynan::rules

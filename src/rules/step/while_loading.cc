@@ -1,0 +1,169 @@
+#include <fmt/format.h>
+
+#include "rules/rule.h"
+#include "rules/step/context.h"
+#include "rules/step/data_place.h"
+#include "rules/wording.h"
+
+namespace whynan::rules {
+namespace {
+
+using Stage = blame::LoadOrigin::Stage;
+
+// The statement at fault, with the flaw in words, when the reload blames `stage`.
+struct Culprit {
+  const Op* op;
+  std::string flaw;
+  DataPlace data;
+  Finding finding;
+};
+
+std::optional<Culprit> culprit_at(const Inquiry& inquiry, Stage stage) {
+  if (!inquiry.reloading || !inquiry.reloading->origin) return {};
+  const Reloading& reloading = *inquiry.reloading;
+  const blame::LoadOrigin& origin = *inquiry.reloading->origin;
+  if (origin.stage != stage || !origin.op) return {};
+  const Op& op = reloading.trace.op(*origin.op);
+  const Value& made = reloading.trace.value(origin.value);
+  const bool is_non_finite = inquiry.handed_in() != nullptr && !inquiry.absurd_data;
+  const double element =
+      inquiry.absurd_data ? inquiry.absurd_data->outlier.element : inquiry.mechanism.element;
+  Culprit culprit{
+      &op, is_non_finite ? badness(made.stats) : number(element), locate_data(inquiry), {}};
+
+  Finding& finding = culprit.finding;
+  finding.confidence = reloading.took_other_randomness ? Confidence::kLikely : Confidence::kProven;
+  finding.where = {place_of(reloading.trace, op,
+                            is_non_finite ? bad_share(made.stats) : "it first appears here")};
+  finding.where.front().field = culprit.data.place.field;
+  if (inquiry.absurd_data) finding.where.front().step = inquiry.absurd_data->earlier_step;
+  add_samples(culprit.data.batch, culprit.data.rows, finding);
+  if (!op.arithmetic_fault.empty()) finding.notes.push_back({"fault", op.arithmetic_fault});
+  for (const Operand& operand : op.inputs) {
+    const Value& input = reloading.trace.value(operand);
+    if (!input.producer || input.stats.count < 2 || stage != Stage::kTransform) continue;
+    finding.notes.push_back(
+        {"input", fmt::format("`{}` is finite, from {} to {}", operand.name,
+                              number(input.stats.min), number(input.stats.max))});
+    finding.facts.emplace_back("input_min", input.stats.min);
+    finding.facts.emplace_back("input_max", input.stats.max);
+    break;
+  }
+  finding.notes.push_back(
+      {"check",
+       reloading.took_other_randomness
+           ? "the loader's random state could not be restored; other draws show the same fault"
+           : "it happens again when the batch is loaded with the random state that it had"});
+  if (!op.opened_file.empty())
+    finding.where.push_back({.file = op.opened_file, .note = "the sample's file"});
+  return culprit;
+}
+
+std::optional<Finding> check_non_finite(const Inquiry& inquiry) {
+  auto culprit = culprit_at(inquiry, Stage::kTransform);
+  if (!culprit || !inquiry.handed_in()) return {};
+  culprit->finding.message = fmt::format("{} turned {} into {}", culprit->op->transform,
+                                         culprit->data.subject, culprit->flaw);
+  culprit->finding.fixes = {
+      {"Guard this line against such a sample: an epsilon in a divisor, a clamp before a log or a "
+       "power."}};
+  return culprit->finding;
+}
+
+std::optional<Finding> check_invalid(const Inquiry& inquiry) {
+  auto culprit = culprit_at(inquiry, Stage::kTransform);
+  if (!culprit) return {};
+  culprit->finding.message =
+      fmt::format("{} put {} into {}, which did not hold it before", culprit->op->transform,
+                  culprit->flaw, culprit->data.subject);
+  culprit->finding.fixes = {
+      {inquiry.absurd_data
+           ? "Bound the result, or use a larger epsilon in the divisor."
+           : "Resize label maps with the nearest neighbour, and pad them with the ignored id."}};
+  if (const Op* op = inquiry.origin_op())
+    relate(culprit->finding, place_of(inquiry.trace, *op, "fails on it"));
+  return culprit->finding;
+}
+
+std::optional<Finding> check_collation(const Inquiry& inquiry) {
+  auto culprit = culprit_at(inquiry, Stage::kCollation);
+  if (!culprit) return {};
+  culprit->finding.message = fmt::format(
+      "the samples left the dataset clean, and collation put {} into the batch", culprit->flaw);
+  culprit->finding.fixes = {{"Check how the collate function pads, allocates and scales."}};
+  if (const Op* op = inquiry.origin_op())
+    relate(culprit->finding, place_of(inquiry.trace, *op, "fails on it"));
+  return culprit->finding;
+}
+
+std::optional<Finding> check_in_place(const Inquiry& inquiry) {
+  auto culprit = culprit_at(inquiry, Stage::kInPlace);
+  if (!culprit) return {};
+  culprit->finding.confidence = Confidence::kLikely;
+  culprit->finding.message =
+      fmt::format("{} changes the stored data in place at every load, and {} has reached {}",
+                  culprit->op->transform, culprit->data.subject, culprit->flaw);
+  culprit->finding.where.front().note = "writes to the dataset's own memory";
+  culprit->finding.fixes = {{"Copy the sample (`.copy()`, `.clone()`) before changing it."}};
+  return culprit->finding;
+}
+
+}  // namespace
+
+extern const Rule kNonFiniteOutput{
+    {"transform/non-finite-output", "a transform turned a clean sample into NaN or an infinity", R"(
+The stored sample is finite, and preprocessing or augmentation spoils it: a crop
+with no contrast is divided by its range, a gamma is applied to a negative
+pixel, a silent clip goes into a log. With random augmentation it may take many
+epochs, and iterating the loader again does not show it.
+
+whynan loads the batch again with the random state that the worker had, and
+follows the sample line by line.
+
+Guard the line that the report names with an epsilon or a clamp.
+)"},
+    check_non_finite};
+
+extern const Rule kInvalidOutput{
+    {"transform/invalid-output", "a transform gave a sample an absurd value or an invalid label",
+     R"(
+The stored sample is fine, and preprocessing makes it finite but wrong: a
+division by a tiny spread gives 1e8, or interpolating a label map blends the ids
+3 and 255 into 129.
+
+To confirm it, print the sample's range before and after the line that the
+report names.
+
+Bound the result. Resize label maps with the nearest neighbour, and pad them
+with the ignored id.
+)"},
+    check_invalid};
+
+extern const Rule kCollation{
+    {"transform/collation", "the collate function spoiled a batch of clean samples", R"(
+Every sample is clean when it leaves the dataset. The collate function then pads
+with NaN or an invalid id, leaves part of an empty array unwritten, or divides
+by a statistic of the batch.
+
+To confirm it, call the collate function on those samples yourself.
+
+Pad with a value that the model and the loss accept, and guard any division.
+)"},
+    check_collation};
+
+extern const Rule kChangesStoredSample{
+    {"transform/changes-stored-sample", "a transform changes the dataset in place at every load",
+     R"(
+Indexing an array gives a view. `x *= gain` or `x -= mean` on that view changes
+the stored sample, so the transform is applied once more in every epoch until
+the values overflow or leave its domain. Workers that are started afresh for
+each epoch hide it.
+
+To confirm it, load one sample twice and compare the stored array before and
+after.
+
+Copy the sample before changing it.
+)"},
+    check_in_place};
+
+}  // namespace whynan::rules
