@@ -85,6 +85,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy $(TYPED)
+	$(BIN)/python scripts/layers.py
 	$(BIN)/python scripts/rules_page.py | diff docs/rules.md -
 
 # The build's own dependency records say which files include a changed header.

@@ -9,7 +9,7 @@ if(WHYNAN_TESTS)
 endif()
 
 set(cold_sources ${core_sources})
-list(FILTER cold_sources INCLUDE REGEX "/src/(blame|capsule|cli|diagnose|investigate|output|precision|repair|report|rules)/")
+list(FILTER cold_sources INCLUDE REGEX "/src/(blame|capsule|cli|diagnose|investigate|output|precision|report|rules)/")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
 # nanobind's templates are slow to optimise, and only the watch calls bindings in a tight loop.

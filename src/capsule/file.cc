@@ -11,6 +11,7 @@
 #include "formats/checkpoints/safetensors.h"
 #include "io/read_error.h"
 #include "numeric/dtype.h"
+#include "output/marks.h"
 #include "report/json.h"
 
 namespace whynan::capsule {
@@ -20,7 +21,6 @@ using Json = nlohmann::ordered_json;
 using Kind = io::ReadError::Kind;
 
 constexpr std::string_view kVersion = "1";
-constexpr const char* kVersionKey = "whynan.capsule";
 constexpr std::size_t kSizeField = 8;
 
 // In the order of `DType`.
@@ -87,7 +87,7 @@ SavedOp decode_op(const Json& json) {
 Json metadata_of(const Capsule& capsule) {
   Json ops = Json::array();
   for (const SavedOp& op : capsule.ops) ops.push_back(encode(op));
-  return {{kVersionKey, kVersion},
+  return {{output::kCapsuleKey, kVersion},
           {"framework", capsule.framework},
           {"environment", text_of(capsule.environment)},
           {"checksum", checksum_of(capsule, text_of(ops))},
@@ -116,9 +116,7 @@ SavedTensor read_tensor(const io::PlainFile& file, const formats::SafetensorsEnt
 }  // namespace
 
 bool is_capsule(std::string_view head) {
-  constexpr std::size_t kWithin = 64;
-  return formats::is_safetensors(head) &&
-         head.substr(0, kWithin).find(fmt::format("\"{}\"", kVersionKey)) != std::string_view::npos;
+  return formats::is_safetensors(head) && output::has_capsule_mark(head);
 }
 
 std::string bytes_of(const Capsule& capsule) {
@@ -147,7 +145,7 @@ Capsule read(const std::filesystem::path& path) {
     throw io::ReadError(Kind::kUnchecked, "it is not a capsule");
   }
   formats::SafetensorsHeader header = formats::read_safetensors_header(file);
-  if (const std::string& version = header.metadata[kVersionKey]; version != kVersion) {
+  if (const std::string& version = header.metadata[output::kCapsuleKey]; version != kVersion) {
     throw io::ReadError(Kind::kUnchecked,
                         fmt::format("it has format version {}, and this whynan reads version {}; "
                                     "upgrade whynan",

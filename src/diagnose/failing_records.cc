@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "diagnose/joins.h"
-#include "io/text.h"
 
 namespace whynan::diagnose {
 namespace {
@@ -46,8 +46,8 @@ bool reads_in_order(const RunLog& log, const rules::RunConfig& config, std::size
     }
   }
   const LoggedSetting* logged = log.messages.setting("shuffle");
-  const bool is_off = logged ? is_one_of(io::lower_case(logged->value), {"false", "0"})
-                             : shuffle && shuffle->is_off();
+  const bool is_off =
+      logged ? is_one_of(lower_case(logged->value), {"false", "0"}) : shuffle && shuffle->is_off();
   return is_off && files <= 1 && setting_of(log, "world_size", nullptr).value_or(1) <= 1 &&
          setting_of(log, "accumulation", accumulation).value_or(1) <= 1;
 }
@@ -106,7 +106,7 @@ std::string described(const std::vector<RecordSpan>& spans) {
 std::optional<double> setting_of(const RunLog& log, std::string_view name,
                                  const Setting* in_config) {
   const LoggedSetting* logged = log.messages.setting(name);
-  const auto value = logged      ? io::parse_number(logged->value)
+  const auto value = logged      ? parse_number(logged->value)
                      : in_config ? in_config->number
                                  : std::nullopt;
   return value && std::isfinite(*value) ? value : std::nullopt;

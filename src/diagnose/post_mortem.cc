@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/order.h"
+#include "base/text.h"
 #include "diagnose/joins.h"
 #include "evidence/meaning.h"
 #include "finding/names.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "diagnose/joins.h"
-#include "io/text.h"
 #include "rules/wording.h"
 
 namespace whynan::diagnose {
@@ -14,7 +14,7 @@ namespace {
 constexpr double kRatePerImage = 0.00125;
 
 double to_digits(double value, int digits) {
-  return io::parse_number(fmt::format("{:.{}g}", value, digits)).value_or(value);
+  return parse_number(fmt::format("{:.{}g}", value, digits)).value_or(value);
 }
 
 }  // namespace

@@ -2,10 +2,14 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace whynan {
 
 enum class ImageFormat { kUnknown, kJpeg, kPng, kGif, kBmp, kTiff, kWebp, kHeif };
+
+// "JPEG", "PNG".
+std::string_view name_of(ImageFormat format);
 
 // What an encoded image says about itself.
 struct Image {

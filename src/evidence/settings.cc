@@ -11,14 +11,6 @@ char lowered(char c) { return is_upper(c) ? static_cast<char>(c - 'A' + 'a') : c
 
 }  // namespace
 
-bool is_one_of(std::string_view text, Names names) {
-  return std::ranges::find(names, text) != names.end();
-}
-
-bool contains_any(std::string_view text, Names parts) {
-  return std::ranges::any_of(parts, [&](auto part) { return text.find(part) != text.npos; });
-}
-
 std::string plain_name(std::string_view key) {
   key.remove_prefix(key.find_last_of("./") + 1);
   std::string name;

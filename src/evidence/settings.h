@@ -3,21 +3,17 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/text.h"
 #include "evidence/source.h"
 
 namespace whynan {
 
 enum class Syntax { kTextProto, kYaml, kJson };
-
-using Names = std::initializer_list<std::string_view>;
-bool is_one_of(std::string_view text, Names names);
-bool contains_any(std::string_view text, Names parts);
 
 // `learning_rate`, for "learningRate", "LEARNING-RATE" and "train.learning_rate".
 std::string plain_name(std::string_view key);

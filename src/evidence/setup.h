@@ -72,14 +72,12 @@ struct Setup {
   std::optional<std::int64_t> classes_needed() const;
 };
 
-Setup setup_of(const Settings& settings);
-Expectations expectations_of(const Settings& settings, const Setup& setup);
-
+// The keys that trainers commonly use for these settings.
+extern const Names kClassCountKeys;
+extern const Names kBatchKeys;
 bool is_rate_key(std::string_view name);
 bool is_batch_key(std::string_view name);
 bool is_class_count_key(std::string_view name);
 bool is_accumulation_key(std::string_view name);
-// Whether a file with such a key is likely to configure training.
-bool is_training_key(std::string_view name);
 
 }  // namespace whynan

@@ -64,4 +64,10 @@ std::vector<Finding> Tally::findings() const {
   return findings;
 }
 
+std::int64_t count_of(const Finding& finding) {
+  const auto count =
+      std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
+  return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
+}
+
 }  // namespace whynan

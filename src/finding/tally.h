@@ -43,4 +43,7 @@ class Tally {
   auto members() { return std::tie(groups_); }
 };
 
+// The defects that a finding stands for.
+std::int64_t count_of(const Finding& finding);
+
 }  // namespace whynan

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/text.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -41,7 +41,7 @@ inline std::string_view without_blanks(std::string_view text) {
 // A spreadsheet's last row may add its columns up.
 bool says_total(std::string_view cell) {
   if (cell.size() < 3 || cell.size() > 12 || cell.front() < 'A') return false;
-  const std::string word = io::lower_case(cell.substr(0, cell.size() - cell.ends_with(':')));
+  const std::string word = lower_case(cell.substr(0, cell.size() - cell.ends_with(':')));
   return word == "total" || word == "totals" || word == "grand total" || word == "sum" ||
          word == "summe" || word == "gesamt";
 }
@@ -102,7 +102,7 @@ const CsvRow* CsvReader::next_of_any_kind() {
   const bool has_content = std::ranges::any_of(cells, is_filled) || (width_ == 1 && has_quotes_);
   const bool is_sum = has_end_ && has_content && next_record_ > 1 &&
                       says_total(cells.front().text) &&
-                      io::trimmed(std::string_view(buffer_).substr(start_ + *size)).empty();
+                      trimmed(std::string_view(buffer_).substr(start_ + *size)).empty();
   row_.is_data = has_content && !is_remark && !is_sum;
   if (row_.is_data) row_.record = next_record_++;
   return hand_out(*size, has_quotes_);

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "base/text.h"
 #include "formats/csv.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -48,7 +48,7 @@ std::optional<double> read_shown(std::string_view text, char mark) {
   } else {
     take_any(text, {"+"});
   }
-  if (text == "\u221e") return io::parse_number(plain + "inf");
+  if (text == "\u221e") return parse_number(plain + "inf");
 
   const bool starts_with_zero = text.starts_with('0');
   std::size_t group = take_digits(text, plain);
@@ -69,11 +69,11 @@ std::optional<double> read_shown(std::string_view text, char mark) {
   } else if (text.starts_with('.')) {
     return {};
   }
-  return io::parse_number(plain.append(text));
+  return parse_number(plain.append(text));
 }
 
 std::optional<double> read_with_point(std::string_view cell) {
-  if (const auto value = io::parse_number(cell)) return value;
+  if (const auto value = parse_number(cell)) return value;
   return read_shown(cell, '.');
 }
 
@@ -104,9 +104,9 @@ std::string_view unit_of(std::string_view cell) {
 std::string without_unit(std::string_view cell, std::string_view unit) {
   const std::size_t at = unit.empty() ? std::string_view::npos : cell.find(unit);
   if (at == std::string_view::npos) return std::string(cell);
-  std::string_view before = io::trimmed(cell.substr(0, at));
+  std::string_view before = trimmed(cell.substr(0, at));
   if (before.ends_with("\u00a0")) before.remove_suffix(2);
-  return std::string(before).append(io::trimmed(cell.substr(at + unit.size())));
+  return std::string(before).append(trimmed(cell.substr(at + unit.size())));
 }
 
 double CsvDialect::plain_number(std::string_view cell, std::size_t column) const {
@@ -159,7 +159,7 @@ bool spells_missing(std::string_view cell) {
       "--",     "---",     ".",       "..",      "...",   "\u2013", "\u2014",    "\u00a0",
       "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"};
   if (cell.size() > kLongestMarker) return false;
-  return std::ranges::find(kMarkers, io::lower_case(cell)) != std::end(kMarkers);
+  return std::ranges::find(kMarkers, lower_case(cell)) != std::end(kMarkers);
 }
 
 bool is_spreadsheet_error(std::string_view cell) {

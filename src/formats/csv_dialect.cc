@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/text.h"
 #include "formats/csv.h"
 #include "formats/csv_header.h"
 #include "io/read_error.h"
@@ -116,7 +117,7 @@ char choose_delimiter(std::string_view text) {
 // Excel's `sep=;`. Returns the length of its line.
 std::size_t read_stated_delimiter(std::string_view text, char& delimiter) {
   const std::size_t at = text.starts_with('"') ? 1 : 0;
-  if (text.size() < at + 6 || io::lower_case(text.substr(at, 4)) != "sep=") return 0;
+  if (text.size() < at + 6 || lower_case(text.substr(at, 4)) != "sep=") return 0;
   const std::size_t end = text.find_first_of("\r\n");
   if (end == std::string_view::npos || end <= at + 4) return 0;
   delimiter = text[at + 4];

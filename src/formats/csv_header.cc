@@ -4,7 +4,7 @@
 #include <string_view>
 #include <unordered_set>
 
-#include "io/text.h"
+#include "base/text.h"
 
 namespace whynan::formats::csv_header {
 namespace {
@@ -24,7 +24,7 @@ std::size_t count_in(const Row& row, const NumericColumns& is_numeric, Content c
 bool counts_up(const Row& row) {
   std::vector<double> numbers;
   for (const std::string& cell : row.cells) {
-    const auto number = io::parse_number(cell);
+    const auto number = parse_number(cell);
     if (!number) continue;
     if (cell.find('.') != std::string::npos) return false;
     if (!numbers.empty() && *number != numbers.back() + 1) return false;

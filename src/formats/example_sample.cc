@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/text.h"
 #include "formats/image.h"
 #include "io/text.h"
 
@@ -54,13 +55,13 @@ std::optional<std::int64_t> int_of(const Example& example, std::string_view key)
 
 bool has_text_source_id(const Example& example) {
   const std::string id = text_of(example, kSourceId);
-  return !id.empty() && !io::parse_number(id);
+  return !id.empty() && !parse_number(id);
 }
 
 // The keys for images may also hold raw pixels, which have no structure to check.
 bool is_encoded(std::string_view key, std::string_view bytes, const Sample& sample) {
   if (image_format_of(bytes) != ImageFormat::kUnknown) return true;
-  const std::string format = io::lower_case(sample.stated_format);
+  const std::string format = lower_case(sample.stated_format);
   if (!format.empty()) return format == "jpeg" || format == "jpg" || format == "png";
   const std::int64_t width = sample.stated_width.value_or(0);
   return key == kEncodedImageKey &&

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "base/text.h"
 #include "formats/image_header.h"
 #include "formats/pixels.h"
 #include "io/plain_file.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -102,39 +102,17 @@ ImageFormat image_format_of(std::string_view head) {
 }
 
 bool is_named_like_an_image(const std::filesystem::path& path) {
-  return std::ranges::count(kImageExtensions, io::lower_case(path.extension().native())) > 0;
+  return std::ranges::count(kImageExtensions, lower_case(path.extension().native())) > 0;
 }
 
 std::string claimed_format(const std::filesystem::path& path) {
   constexpr std::array kExtensions{".jpg"sv, ".jpeg"sv, ".jfif"sv, ".png"sv,  ".gif"sv,  ".bmp"sv,
                                    ".tif"sv, ".tiff"sv, ".webp"sv, ".heic"sv, ".heif"sv, ".avif"sv};
-  const std::string extension = io::lower_case(path.extension().string());
+  const std::string extension = lower_case(path.extension().string());
   if (std::ranges::find(kExtensions, extension) == kExtensions.end()) return "";
   if (extension == ".jpg" || extension == ".jfif") return "jpeg";
   if (extension == ".heic" || extension == ".avif") return "heif";
   return extension == ".tif" ? "tiff" : extension.substr(1);
-}
-
-std::string_view name_of(ImageFormat format) {
-  switch (format) {
-    case ImageFormat::kJpeg:
-      return "JPEG";
-    case ImageFormat::kPng:
-      return "PNG";
-    case ImageFormat::kGif:
-      return "GIF";
-    case ImageFormat::kBmp:
-      return "BMP";
-    case ImageFormat::kTiff:
-      return "TIFF";
-    case ImageFormat::kWebp:
-      return "WebP";
-    case ImageFormat::kHeif:
-      return "HEIF";
-    case ImageFormat::kUnknown:
-      break;
-  }
-  return "unknown";
 }
 
 Image inspect_image_header(std::string_view bytes) {

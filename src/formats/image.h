@@ -10,8 +10,6 @@
 namespace whynan::formats {
 
 ImageFormat image_format_of(std::string_view head);
-// "JPEG", "PNG".
-std::string_view name_of(ImageFormat format);
 
 // Those that training code reads, in lower case, the commonest first.
 inline constexpr auto kImageExtensions = std::to_array<std::string_view>(

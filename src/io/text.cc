@@ -1,40 +1,11 @@
 #include "io/text.h"
 
-#include <fast_float/fast_float.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "io/read_error.h"
 
 namespace whynan::io {
-
-std::string_view trimmed(std::string_view text) {
-  const auto is_space = [](char letter) {
-    return letter == ' ' || (letter >= '\t' && letter <= '\r');
-  };
-  while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
-  while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
-  return text;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return lower;
-}
-
-std::optional<double> parse_number(std::string_view text) {
-  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  double number = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = fast_float::from_chars(std::to_address(text.begin()), end, number);
-  // Out of range is an infinity or a zero, as it is to Python.
-  if (stop != end || error == std::errc::invalid_argument) return {};
-  return number;
-}
 
 std::optional<Line> LineReader::next() {
   constexpr std::size_t kPiece = std::size_t{64} << 10;

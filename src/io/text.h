@@ -27,10 +27,6 @@ SinkPtr encoded(Sink& sink, Encoding encoding);
 
 // For a name or a path out of a text: what is not valid UTF-8 is taken as Windows-1252.
 std::string as_utf8(std::string_view text);
-std::string_view trimmed(std::string_view text);
-std::string lower_case(std::string_view text);
-// The whole of `text` as a C-like number, with `nan`, `inf` and a leading `+`.
-std::optional<double> parse_number(std::string_view text);
 
 struct Line {
   std::string_view text;

@@ -5,11 +5,9 @@
 #include <fstream>
 #include <string>
 
-#include "capsule/file.h"
 #include "io/plain_file.h"
 #include "io/sink.h"
-#include "report/html/page.h"
-#include "report/json.h"
+#include "output/marks.h"
 
 namespace whynan::output {
 namespace {
@@ -47,11 +45,11 @@ bool is_of_kind(const std::filesystem::path& path, Kind kind) {
   const std::string head = file.bytes(0, std::min(file.size(), kHeadBytes));
   switch (kind) {
     case Kind::kReport:
-      return report::is_json_report(head);
+      return is_json_report(head);
     case Kind::kPage:
-      return head.starts_with(report::kPageStart);
+      return head.starts_with(kPageStart);
     case Kind::kCapsule:
-      return capsule::is_capsule(head);
+      return has_capsule_mark(head);
     case Kind::kState:
       return tail_of(file, kStateMark.size()) == kStateMark;
     case Kind::kCopy:

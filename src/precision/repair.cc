@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "numeric/dtype.h"
 #include "precision/outcome.h"
 #include "precision/rules/wording.h"
@@ -88,7 +89,7 @@ void repair(Subject& subject, const Job& job, const Plan& plan, ReportData& repo
        fmt::format("{}. Loaded again and emulated, it is within {} of float32. Finding "
                    "this took {}",
                    description, rules::percent(written.error),
-                   rules::counted(static_cast<std::size_t>(plan.trials), "trial run"))});
+                   counted(static_cast<std::size_t>(plan.trials), "trial run"))});
 }
 
 }  // namespace whynan::precision

@@ -1,5 +1,3 @@
-#include "repair/arrays.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -12,16 +10,16 @@
 #include "formats/zip_writer.h"
 #include "numeric/dtype.h"
 #include "numeric/element.h"
+#include "repair/formats.h"
 #include "rules/data/array_rules.h"
 #include "rules/wording.h"
 #include "scan/array_scan.h"
 
-namespace whynan::scan {
+namespace whynan::repair {
 namespace {
 
 using formats::DenseArray;
 using formats::ElementField;
-using repair::Imputation;
 
 // Beyond this many values, a median or a most frequent value is that of an even sample.
 constexpr std::int64_t kMostKept = 1 << 23;
@@ -165,7 +163,7 @@ class Filler {
   ArrayInfo info_;
   rules::ArrayContext context_;
   ArrayProfiler profiler_;
-  const repair::ChangeLog& log_;
+  const ChangeLog& log_;
   Imputation how_;
   std::int64_t index_ = 0;
   bool fills_pos_inf_ = false, fills_neg_inf_ = false;
@@ -230,14 +228,14 @@ void write_npy(const formats::Reopen& open, const ArrayName& name, const rules::
 
 }  // namespace
 
-void repair_npy(const Input& input, const Repairing& repairing, io::Sink& sink) {
+void repair_npy(const scan::Input& input, const Repairing& repairing, io::Sink& sink) {
   if (!repairing.imputation) return copy_rest(*input.open(), sink);
-  write_npy([&] { return input.open(); }, {}, array_file_of(input), repairing, sink);
+  write_npy([&] { return input.open(); }, {}, scan::array_file_of(input), repairing, sink);
 }
 
-void repair_npz(const Input& input, const Repairing& repairing, io::Sink& sink) {
+void repair_npz(const scan::Input& input, const Repairing& repairing, io::Sink& sink) {
   if (!repairing.imputation) return copy_rest(*input.open(), sink);
-  const rules::ArrayFile file = array_file_of(input);
+  const rules::ArrayFile file = scan::array_file_of(input);
   formats::ZipArchive archive(input.path);
   formats::ZipWriter writer(sink);
   for (const formats::ZipMember& member : archive.members()) {
@@ -250,4 +248,4 @@ void repair_npz(const Input& input, const Repairing& repairing, io::Sink& sink) 
   writer.finish();
 }
 
-}  // namespace whynan::scan
+}  // namespace whynan::repair

@@ -1,12 +1,15 @@
+#include "repair/configs.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
+#include "io/text.h"
 #include "scan/config_paths.h"
-#include "scan/configs.h"
 
-namespace whynan::scan {
+namespace whynan::repair {
 namespace {
 
 namespace fs = std::filesystem;
@@ -14,7 +17,7 @@ namespace fs = std::filesystem;
 // Changes single values, and leaves every other byte of the text as it is.
 class Editor {
  public:
-  Editor(const Settings& settings, const repair::ChangeLog& log) : settings_(settings), log_(log) {}
+  Editor(const Settings& settings, const ChangeLog& log) : settings_(settings), log_(log) {}
 
   void replace(const Setting& setting, const std::string& text, std::string_view why) {
     // Through an alias, several settings can share one value.
@@ -58,7 +61,7 @@ class Editor {
   }
 
   const Settings& settings_;
-  const repair::ChangeLog& log_;
+  const ChangeLog& log_;
   std::map<std::size_t, Edit> edits_;
 };
 
@@ -72,9 +75,10 @@ std::string in_quotes(const std::string& value) {
   return text + '"';
 }
 
-void raise_instance_limit(const Config& config, const std::vector<DataFile>& data, Editor& editor) {
+void raise_instance_limit(const scan::Config& config, const std::vector<scan::DataFile>& data,
+                          Editor& editor) {
   std::int64_t most = 0;
-  for (const DataFile& file : data) most = std::max(most, file.results->most_instances);
+  for (const scan::DataFile& file : data) most = std::max(most, file.results->most_instances);
   if (!config.expected.max_instances || most <= config.expected.max_instances->value) return;
   constexpr std::string_view kWhy = "the most instances in one image";
   const Setting* block = config.settings->root().find("data_config");
@@ -85,23 +89,23 @@ void raise_instance_limit(const Config& config, const std::vector<DataFile>& dat
   }
 }
 
-void count_background(const Setup& setup, const std::vector<DataFile>& data, Editor& editor) {
+void count_background(const Setup& setup, const std::vector<scan::DataFile>& data, Editor& editor) {
   const auto count = setup.num_classes ? setup.num_classes->integer() : std::nullopt;
   if (!count || *count < 1) return;
-  for (const DataFile& file : data) {
+  for (const scan::DataFile& file : data) {
     if (file.results->highest_class != *count) continue;
     editor.replace(*setup.num_classes, std::to_string(*count + 1), "to count the background");
   }
 }
 
 // The copy is in another folder, from which a relative path to the first weights leads nowhere.
-void anchor_checkpoints(const Input& input, const Settings& settings, Editor& editor) {
+void anchor_checkpoints(const scan::Input& input, const Settings& settings, Editor& editor) {
   for (const Setting* setting :
        settings.named({"fine_tune_checkpoint", "checkpoint", "init_checkpoint", "pretrained",
                        "pretrained_weights", "pretrained_model_path", "pretrained_model_file",
                        "pruned_model_path", "weights", "load_from", "resume", "resume_from",
                        "resume_from_checkpoint", "model_name_or_path"})) {
-    const fs::path written = written_path(setting->value);
+    const fs::path written = scan::written_path(setting->value);
     if (written.empty() || written.is_absolute()) continue;
     // Under these keys, a folder may be where the run writes.
     const bool may_be_folder = !is_one_of(setting->name, {"checkpoint", "weights"});
@@ -112,7 +116,7 @@ void anchor_checkpoints(const Input& input, const Settings& settings, Editor& ed
                             fs::exists(path.native() + ".index", ignored) ||
                             (may_be_folder && fs::is_directory(path, ignored));
       if (is_there)
-        editor.replace(*setting, in_quotes(full_path(path)), "to be found from the copy");
+        editor.replace(*setting, in_quotes(scan::full_path(path)), "to be found from the copy");
     }
   }
 }
@@ -120,24 +124,24 @@ void anchor_checkpoints(const Input& input, const Settings& settings, Editor& ed
 // Whether the path, as it is written, leads from the config's copy in `folder` to `target`.
 bool still_leads_to(const fs::path& target, const fs::path& folder, const Setup& setup,
                     const DataPath& path) {
-  const fs::path written = written_path(path.setting->value);
-  const fs::path root = folder / written_path(setup.data_root ? setup.data_root->value : "");
-  if (full_path(root / written) == target) return true;
+  const fs::path written = scan::written_path(path.setting->value);
+  const fs::path root = folder / scan::written_path(setup.data_root ? setup.data_root->value : "");
+  if (scan::full_path(root / written) == target) return true;
   // Readers look below the root first, and find nothing there only if it is not a real folder.
   std::error_code ignored;
-  if (fs::exists(full_path(root / written), ignored)) return false;
-  if (setup.trainer != Trainer::kUltralytics) return full_path(folder / written) == target;
+  if (fs::exists(scan::full_path(root / written), ignored)) return false;
+  if (setup.trainer != Trainer::kUltralytics) return scan::full_path(folder / written) == target;
   return written.native().starts_with("../") &&
-         full_path(root / written.native().substr(3)) == target;
+         scan::full_path(root / written.native().substr(3)) == target;
 }
 
-void redirect_paths(const Input& input, const Setup& setup, const Relocate& relocate,
+void redirect_paths(const scan::Input& input, const Setup& setup, const Relocate& relocate,
                     Editor& editor) {
   const auto copy = relocate(input.path);
   if (!copy) return;
   for (const DataPath& path : setup.paths) {
     if (path.is_adopted || (path.found.empty() && path.labels.empty())) continue;
-    const fs::path target = full_path(relocate(path.pattern).value_or(path.pattern));
+    const fs::path target = scan::full_path(relocate(path.pattern).value_or(path.pattern));
     if (still_leads_to(target, copy->parent_path(), setup, path)) continue;
     // Only Ultralytics is known to start from the config's folder.
     const bool is_beside = setup.trainer == Trainer::kUltralytics && !setup.data_root;
@@ -146,14 +150,14 @@ void redirect_paths(const Input& input, const Setup& setup, const Relocate& relo
   }
 }
 
-void repair_image_list(const Input& input, const Relocate& relocate, const repair::ChangeLog& log,
+void repair_image_list(const scan::Input& input, const Relocate& relocate, const ChangeLog& log,
                        io::Sink& sink) {
   io::LineReader lines(input.open_text());
   std::int64_t changed = 0;
   while (const auto line = lines.next()) {
-    const std::string_view text = io::trimmed(line->text);
+    const std::string_view text = trimmed(line->text);
     const bool stays = text.empty() || text.starts_with("./");
-    const auto copy = stays ? std::nullopt : relocate(listed_image(input.path, text));
+    const auto copy = stays ? std::nullopt : relocate(scan::listed_image(input.path, text));
     sink.write(copy ? std::string_view(copy->native()) : line->text);
     sink.write(line->ending);
     if (copy) ++changed;
@@ -165,8 +169,9 @@ void repair_image_list(const Input& input, const Relocate& relocate, const repai
 
 }  // namespace
 
-void repair_config(const Input& input, const Config& config, const std::vector<DataFile>& data,
-                   const Relocate& relocate, const repair::ChangeLog& log, io::Sink& sink) {
+void repair_config(const scan::Input& input, const scan::Config& config,
+                   const std::vector<scan::DataFile>& data, const Relocate& relocate,
+                   const ChangeLog& log, io::Sink& sink) {
   if (!config.setup) return repair_image_list(input, relocate, log, sink);
   const Setup& setup = *config.setup;
   Editor editor(*config.settings, log);
@@ -182,4 +187,4 @@ void repair_config(const Input& input, const Config& config, const std::vector<D
   editor.write(sink);
 }
 
-}  // namespace whynan::scan
+}  // namespace whynan::repair

@@ -6,12 +6,16 @@
 #include <map>
 #include <set>
 
+#include "base/text.h"
 #include "io/files.h"
 #include "io/paths.h"
 #include "output/output.h"
+#include "repair/configs.h"
+#include "repair/formats.h"
 #include "repair/losses.h"
 #include "repair/plan.h"
 #include "report/text.h"
+#include "rules/data/defect.h"
 #include "scan/discover.h"
 
 namespace whynan::repair {
@@ -74,15 +78,15 @@ fs::path common_folder(const std::map<fs::path, const File*>& originals,
 std::set<std::string, std::less<>> pervasive_rules(const scan::Scan& scan) {
   std::int64_t boxes = 0;
   for (const File& file : scan.files) boxes += file.results.boxes;
-  std::set<std::string, std::less<>> rules;
+  std::set<std::string, std::less<>> pervasive;
   for (const Finding& finding : scan::report_of(scan).findings) {
-    const std::int64_t count = scan::count_of(finding);
+    const std::int64_t count = count_of(finding);
     const bool is_of_a_class =
         finding.rule == "label/class-out-of-range" || finding.rule == "label/unknown-class";
-    if (count > scan::kMostStrays && (count * 5 >= boxes || is_of_a_class))
-      rules.insert(finding.rule);
+    if (count > rules::kMostStrays && (count * 5 >= boxes || is_of_a_class))
+      pervasive.insert(finding.rule);
   }
-  return rules;
+  return pervasive;
 }
 
 // What is in the copy of a file, counted as the original was.
@@ -103,14 +107,15 @@ scan::Results contents_of(const File& file, const fs::path& copy) {
 class Copier {
  public:
   Copier(const scan::Scan& scan, std::optional<Imputation> imputation, io::Sink& list,
-         scan::Relocate relocate)
+         Relocate relocate)
       : scan_(scan), imputation_(imputation), list_(list), relocate_(std::move(relocate)) {}
 
   std::int64_t changes() const { return changes_; }
   const Losses& losses() const { return losses_; }
 
   bool is_repairable(const File* file) const {
-    return file && (file->config || (file->reader && file->reader->repair && has_findings(*file)));
+    return file &&
+           (file->config || (file->reader && repair_for(*file->reader) && has_findings(*file)));
   }
 
   // Those that are repairable come first, as a dropped sample takes its image with it.
@@ -161,7 +166,7 @@ class Copier {
     std::int64_t count = 0;
     const ChangeLog log = [&](const Change& change) {
       const std::string line = describe(change);
-      if (first_drop.empty() && change.text.starts_with("dropped")) first_drop = io::trimmed(line);
+      if (first_drop.empty() && change.text.starts_with("dropped")) first_drop = trimmed(line);
       pending += line;
       ++count;
     };
@@ -180,9 +185,9 @@ class Copier {
       const io::SinkPtr packed = io::compressed(*stored, input.compression);
       const io::SinkPtr text = io::encoded(*packed, input.encoding.value_or(io::Encoding{}));
       if (file.config) {
-        scan::repair_config(input, *file.config, scan_.data_of(file), relocate_, log, *text);
+        repair_config(input, *file.config, scan_.data_of(file), relocate_, log, *text);
       } else {
-        file.reader->repair(input, {plan, log, imputation_}, *text);
+        repair_for (*file.reader)(input, {plan, log, imputation_}, *text);
       }
       for (io::Sink* sink : {text.get(), packed.get(), stored.get()}) sink->finish();
     } catch (const io::ReadError&) {
@@ -206,7 +211,7 @@ class Copier {
   const scan::Scan& scan_;
   std::optional<Imputation> imputation_;
   io::Sink& list_;
-  scan::Relocate relocate_;
+  Relocate relocate_;
   Dataset dataset_{.pervasive = pervasive_rules(scan_)};
   Losses losses_{scan_};
   std::set<std::string> dropped_names_;

@@ -6,6 +6,7 @@
 
 #include "io/paths.h"
 #include "io/sink.h"
+#include "repair/formats.h"
 
 namespace whynan::repair {
 namespace {
@@ -33,7 +34,7 @@ void Losses::for_each_share(const scan::File& file, const scan::Results& left, c
 
 Losses::Losses(const scan::Scan& scan) {
   for (const scan::File& file : scan.files) {
-    if (!file.reader || !file.reader->repair) continue;
+    if (!file.reader || !repair_for(*file.reader)) continue;
     for_each_share(file, file.results,
                    [](Share& share, std::int64_t all, std::int64_t) { share.all += all; });
   }

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/image.h"
+#include "base/text.h"
 #include "rules/data/defect.h"
 #include "rules/wording.h"
 #include "scan/image_index.h"
@@ -67,7 +67,8 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, const Dataset& da
   scan::load_image(input, sample);
   SampleEdit edit;
   const auto note = [&](const Defect& defect, const std::string& action) {
-    log({scan::place_of(input, sample, defect), fmt::format("{}: {}", action, defect.message)});
+    log({rules::place_of(input.name, sample, defect),
+         fmt::format("{}: {}", action, defect.message)});
   };
 
   std::vector<Defect> defects = defects_to_mend(input, sample, dataset);
@@ -98,7 +99,7 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, const Dataset& da
   std::map<std::size_t, Corners> moves;
   for (const Defect& defect : defects) {
     if (defect.remedy == Remedy::kSetFormat && sample.image) {
-      edit.format = io::lower_case(formats::name_of(sample.image->format));
+      edit.format = lower_case(name_of(sample.image->format));
       note(defect, "stated the true format");
     } else if (defect.remedy == Remedy::kMoveBox && defect.box && !drops.contains(*defect.box)) {
       const Corners& to = moves[*defect.box] = defect.corners;

@@ -5,11 +5,12 @@
 #include <map>
 #include <set>
 
+#include "repair/formats.h"
 #include "repair/imputer.h"
+#include "rules/data/defect.h"
 #include "scan/csv_table.h"
-#include "scan/scan.h"
 
-namespace whynan::scan {
+namespace whynan::repair {
 namespace {
 
 using formats::CsvRow;
@@ -21,9 +22,9 @@ constexpr std::size_t kFewestValuesKept = 256;
 
 class TableRepair {
  public:
-  TableRepair(const Input& input, const Repairing& repairing)
+  TableRepair(const scan::Input& input, const Repairing& repairing)
       : repairing_(repairing), file_(input.name), table_(input), columns_(input, table_.names()) {
-    Results reported_before;
+    scan::Results reported_before;
     table_.summarise(columns_, reported_before);
     suspects_ = columns_.judge();
     find_unlisted_classes();
@@ -79,12 +80,12 @@ class TableRepair {
         const Cell cell = table_.cell(*row, column);
         if (harm_in(cell, column) == CellFault::kNotAClass && may_be_a_class(cell)) ++count;
       }
-      if (count > kMostStrays) lacks_classes_.insert(column);
+      if (count > rules::kMostStrays) lacks_classes_.insert(column);
     }
   }
 
-  void find_fillings(repair::Imputation how) {
-    std::map<std::size_t, repair::Imputer> imputers;
+  void find_fillings(Imputation how) {
+    std::map<std::size_t, Imputer> imputers;
     for (const std::size_t column : suspects_) {
       // A label or a category that is made up teaches something false, as does a misread number.
       const rules::ColumnVerdict& verdict = columns_.verdict(column);
@@ -139,8 +140,8 @@ class TableRepair {
 
   const Repairing& repairing_;
   std::string file_;
-  CsvTable table_;
-  ColumnScan columns_;
+  scan::CsvTable table_;
+  scan::ColumnScan columns_;
   std::vector<std::size_t> suspects_;
   std::set<std::size_t> lacks_classes_;
   std::map<std::size_t, std::string> fillings_;  // By column.
@@ -148,8 +149,8 @@ class TableRepair {
 
 }  // namespace
 
-void repair_csv_table(const Input& input, const Repairing& repairing, io::Sink& sink) {
+void repair_csv_table(const scan::Input& input, const Repairing& repairing, io::Sink& sink) {
   TableRepair(input, repairing).write(sink);
 }
 
-}  // namespace whynan::scan
+}  // namespace whynan::repair

@@ -384,13 +384,6 @@ std::string to_json_with_curves(const ReportData& report) {
   return json.dump() + "\n";
 }
 
-bool is_json_report(std::string_view head) {
-  constexpr std::size_t kWithin = 128;
-  std::string start(head.substr(0, kWithin));
-  std::erase_if(start, [](unsigned char c) { return std::isspace(c) || std::isdigit(c); });
-  return start.starts_with(R"({"schema":,"verdict":")");
-}
-
 ReportData from_json(std::string_view text) {
   const Json json = parse(text);
   const Node root{&json, "report"};

@@ -14,9 +14,6 @@ std::string to_json(const ReportData& report);
 // The same on one line, with the curves of the findings: for another process, or a capsule.
 std::string to_json_with_curves(const ReportData& report);
 
-// Whether a text begins as those two do, whatever its indentation.
-bool is_json_report(std::string_view head);
-
 // Reads back all that either wrote.
 // Throws std::invalid_argument, naming the place, for anything that is not such a report.
 ReportData from_json(std::string_view text);

@@ -5,24 +5,21 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "finding/names.h"
 
 namespace whynan::report {
 namespace {
 
-std::string counted(std::int64_t count, std::string_view one, std::string_view many) {
-  return fmt::format("{} {}", count, count == 1 ? one : many);
-}
-
 std::string what_was_checked(const ReportData& report) {
   if (report.files) {
     std::int64_t count = 0;
     for (const FilesRead& read : *report.files) count += read.files;
-    return counted(count, "file", "files") + " checked";
+    return counted(count, "file") + " checked";
   }
   std::vector<std::string> parts;
   if (report.steps > 0 || report.evaluation_batches == 0) {
-    parts.push_back(counted(report.steps, "step", "steps"));
+    parts.push_back(counted(report.steps, "step"));
   }
   if (report.evaluation_batches > 0) {
     parts.push_back(counted(report.evaluation_batches, "evaluation batch", "evaluation batches"));
@@ -97,7 +94,7 @@ std::vector<Note> closing_remarks(const ReportData& report) {
   std::vector<std::string> parts;
   for (const FilesRead& read : report.files.value_or(std::vector<FilesRead>{})) {
     const bool has_items = !read.unit.empty() && read.items > read.files;
-    parts.push_back(fmt::format("{} ({}{})", read.format, counted(read.files, "file", "files"),
+    parts.push_back(fmt::format("{} ({}{})", read.format, counted(read.files, "file"),
                                 has_items ? fmt::format(", {} {}", read.items, read.unit) : ""));
   }
   if (!parts.empty()) remarks.push_back({"read", fmt::format("{}", fmt::join(parts, ", "))});
@@ -113,7 +110,7 @@ std::string tally_of(const ReportData& report) {
   std::vector<std::string> parts;
   for (const Role role : {Role::kCause, Role::kSymptom, Role::kWarning}) {
     if (const auto count = std::ranges::count(report.findings, role, &Finding::role); count > 0) {
-      parts.push_back(counted(count, name_of(role), fmt::format("{}s", name_of(role))));
+      parts.push_back(counted(count, name_of(role)));
     }
   }
   parts.push_back(what_was_checked(report));

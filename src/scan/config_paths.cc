@@ -9,6 +9,7 @@
 #include <map>
 #include <set>
 
+#include "base/text.h"
 #include "io/files.h"
 #include "io/paths.h"
 #include "io/read_error.h"
@@ -22,8 +23,7 @@ namespace fs = std::filesystem;
 // Empty if the value may be a path on this machine.
 std::string_view why_not_local(const std::string& value) {
   if (contains_any(value, {"://"})) return "the path is remote";
-  if (value == "???" ||
-      contains_any(io::lower_case(value), {"path_to", "path/to", "$", "<", "{{"})) {
+  if (value == "???" || contains_any(lower_case(value), {"path_to", "path/to", "$", "<", "{{"})) {
     return "the path is a placeholder";
   }
   return {};
@@ -58,7 +58,7 @@ void read_image_list(const fs::path& list, DataPath& path) {
   const std::size_t labels_before = path.labels.size();
   io::LineReader lines(input.open_text());
   while (const auto line = lines.next()) {
-    if (io::trimmed(line->text).empty()) continue;
+    if (trimmed(line->text).empty()) continue;
     const fs::path image = listed_image(list, line->text);
     if (io::is_there(image)) path.images.push_back(image);
     add_label_of(image, path);
@@ -264,12 +264,10 @@ fs::path full_path(const fs::path& path) {
   return full.has_filename() ? full : full.parent_path();
 }
 
-bool is_image_list(const fs::path& path) {
-  return io::lower_case(path.extension().native()) == ".txt";
-}
+bool is_image_list(const fs::path& path) { return lower_case(path.extension().native()) == ".txt"; }
 
 fs::path listed_image(const fs::path& list, std::string_view line) {
-  const fs::path written = written_path(io::as_utf8(io::trimmed(line)));
+  const fs::path written = written_path(io::as_utf8(trimmed(line)));
   const fs::path beside = (list.parent_path() / written).lexically_normal();
   return written.native().starts_with("./") || !io::is_there(written) ? beside : written;
 }

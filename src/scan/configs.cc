@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "formats/configs/config.h"
+#include "formats/configs/setup.h"
 #include "io/files.h"
 #include "io/paths.h"
-#include "report/json.h"
+#include "output/marks.h"
 #include "rules/config/config_rules.h"
 #include "scan/config_paths.h"
 #include "scan/readers/images.h"
@@ -19,9 +21,9 @@ constexpr std::size_t kLargestText = std::size_t{4} << 20;
 
 std::optional<Syntax> syntax_of(const Input& input) {
   if (!input.encoding || input.purpose == Purpose::kYoloLabels ||
-      report::is_json_report(input.text))
+      output::is_json_report(input.text))
     return {};
-  return formats::config_syntax(input.text, io::lower_case(input.path.extension().native()));
+  return formats::config_syntax(input.text, lower_case(input.path.extension().native()));
 }
 
 // Such a list counts as a part of the config that names it, since its paths move with a repair.
@@ -60,7 +62,7 @@ void read_label_map(Setup& setup) {
   try {
     if (!io::is_file(input.path)) return;
     probe(input);
-    setup.classes = setup_of(read_settings(input)).classes;
+    setup.classes = formats::setup_of(read_settings(input)).classes;
   } catch (const io::ReadError&) {
     setup.classes.clear();
   }
@@ -141,7 +143,7 @@ bool is_config(const Input& input) { return is_named_image_list(input) || syntax
 Config scan_config(const Input& input, Results& results) {
   if (is_named_image_list(input)) return {.format = "list of images"};
   const auto settings = std::make_shared<const Settings>(read_settings(input));
-  const auto setup = std::make_shared<Setup>(setup_of(*settings));
+  const auto setup = std::make_shared<Setup>(formats::setup_of(*settings));
   for (Skipped& skipped : resolve_paths(input.path, *settings, *setup)) {
     results.skipped.push_back(std::move(skipped));
   }
@@ -149,7 +151,7 @@ Config scan_config(const Input& input, Results& results) {
   add_findings(rules::check_config(*settings, *setup), results);
   Config config{.format = format_of(*settings, *setup),
                 .is_label_map = setup->is_label_map,
-                .expected = expectations_of(*settings, *setup),
+                .expected = formats::expectations_of(*settings, *setup),
                 .settings = settings,
                 .setup = setup};
   for (const DataPath& path : setup->paths) add_references(path, config);
@@ -163,7 +165,7 @@ void adopt_label_map(Config& config, const Config& label_map, Results& results) 
   const auto setup = std::make_shared<Setup>(*config.setup);
   setup->classes = label_map.setup->classes;
   add_findings(rules::check_classes(*config.settings, *setup), results);
-  config.expected = expectations_of(*config.settings, *setup);
+  config.expected = formats::expectations_of(*config.settings, *setup);
   config.setup = setup;
 }
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -10,8 +9,6 @@
 #include <vector>
 
 #include "evidence/expectations.h"
-#include "io/sink.h"
-#include "repair/change.h"
 #include "scan/input.h"
 #include "scan/results.h"
 
@@ -61,13 +58,5 @@ struct DataFile {
 // The rules that compare a config with what its data turned out to be.
 void check_against_data(const Input& input, const Config& config, const std::vector<DataFile>& data,
                         Results& results);
-
-// Where the repaired copy of a file or folder will be; none if it is not copied.
-using Relocate = std::function<std::optional<std::filesystem::path>(const std::filesystem::path&)>;
-
-// Writes the config with the settings changed that have one right answer, and with its paths
-// leading to the copies. The sink encodes as the original was.
-void repair_config(const Input& input, const Config& config, const std::vector<DataFile>& data,
-                   const Relocate& relocate, const repair::ChangeLog& log, io::Sink& sink);
 
 }  // namespace whynan::scan

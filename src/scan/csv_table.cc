@@ -6,9 +6,9 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "base/text.h"
 #include "formats/csv_blocks.h"
 #include "formats/logs/metric_files.h"
-#include "io/text.h"
 
 namespace whynan::scan {
 namespace {
@@ -23,19 +23,11 @@ constexpr std::size_t kLongHead = std::size_t{4} << 20;
 constexpr std::size_t kLongestHead = 4 * formats::CsvReader::kLongestRow;
 constexpr std::size_t kExcerptMargin = 200;  // Around a cell, in bytes.
 
-bool has_extension(const Input& input, std::initializer_list<std::string_view> extensions) {
-  const bool is_packed =
-      input.compression != io::Compression::kNone && input.path.stem().has_extension();
-  const std::filesystem::path name = is_packed ? input.path.stem() : input.path;
-  return std::ranges::find(extensions, io::lower_case(name.extension().string())) !=
-         extensions.end();
-}
-
 // Loggers leave a cell empty when a metric was not taken at that step.
 bool is_training_log(const CsvDialect& dialect) {
   bool has_clock = false, has_loss = false;
   for (const formats::CsvColumn& column : dialect.columns) {
-    const std::string name = io::lower_case(column.name);
+    const std::string name = lower_case(column.name);
     has_clock |= name == "epoch" || name == "step" || name == "_step" || name == "global_step";
     has_loss |= name.find("loss") != std::string::npos || name.starts_with("train/") ||
                 name.starts_with("val/");
@@ -51,11 +43,11 @@ bool is_plainly_a_table(const Input& input, const CsvDialect& dialect) {
   if (width < 2 || numeric == 0 || dialect.rows < 2) return false;
   if (dialect.regular_rows * 10 < dialect.rows * 9 || dialect.title_rows > dialect.rows)
     return false;
-  const std::string_view text = io::trimmed(input.text);
+  const std::string_view text = trimmed(input.text);
   if (text.find_first_of("{[<|") == 0) return false;  // JSON, XML, or a table drawn in a log.
   // Box lists and lists of names with a class are set out with spaces too.
   if (dialect.delimiter == ' ')
-    return numeric == width && (input.is_named || !has_extension(input, {".txt"}));
+    return numeric == width && (input.is_named || !has_extension(input.path_unpacked(), {".txt"}));
   return dialect.has_header || numeric * 2 >= width;
 }
 
@@ -122,7 +114,7 @@ std::optional<MisfitRow> CsvTable::misfit_of(const CsvRow& row) const {
     return (cell.text.starts_with(mark) ? cell.text.substr(mark.size()) : cell.text) == column.name;
   };
   const auto holds_no_such_text = [](const formats::CsvColumn& column) {
-    return column.is_numeric && !column.name.empty() && !io::parse_number(column.name);
+    return column.is_numeric && !column.name.empty() && !parse_number(column.name);
   };
   if (std::ranges::equal(row.cells, columns, is_name) &&
       std::ranges::any_of(columns, holds_no_such_text)) {
@@ -251,14 +243,14 @@ void CsvTable::locate(const std::vector<std::size_t>& suspects, ColumnScan& colu
 
 bool is_csv_table(const Input& input) {
   if (!input.encoding) return false;
-  if (has_extension(input,
+  if (has_extension(input.path_unpacked(),
                     {".log", ".out", ".err", ".md", ".rst", ".py", ".sh", ".json", ".jsonl"}))
     return false;
   const auto dialect = formats::sniff_csv(input.text);
   if (dialect && is_training_log(*dialect) &&
       !formats::has_clock_of_a_dataset(input.text, *dialect))
     return false;
-  if (has_extension(input, {".csv", ".tsv", ".psv", ".tab"})) return true;
+  if (has_extension(input.path_unpacked(), {".csv", ".tsv", ".psv", ".tab"})) return true;
   return dialect && is_plainly_a_table(input, *dialect);
 }
 

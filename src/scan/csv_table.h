@@ -52,6 +52,5 @@ class CsvTable {
 // Whether a text is a table of data, as opposed to prose, code, a list or a log.
 bool is_csv_table(const Input& input);
 void scan_csv_table(const Input& input, Results& results);
-void repair_csv_table(const Input& input, const Repairing& repairing, io::Sink& sink);
 
 }  // namespace whynan::scan

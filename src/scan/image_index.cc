@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.h"
 #include "formats/image.h"
 #include "io/files.h"
-#include "io/text.h"
 
 namespace whynan::scan {
 namespace {
@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 bool may_be_image(const fs::path& path) {
   constexpr std::string_view kOthers[] = {"",     ".txt", ".xml",   ".json", ".csv", ".yaml",
                                           ".yml", ".md",  ".cache", ".bak",  ".zip", ".py"};
-  return std::ranges::count(kOthers, io::lower_case(path.extension().native())) == 0;
+  return std::ranges::count(kOthers, lower_case(path.extension().native())) == 0;
 }
 
 // Ultralytics caches `a.avif` as `a.npy`. The name settles a tie, as a listing has no order.

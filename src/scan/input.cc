@@ -1,6 +1,8 @@
 #include "scan/input.h"
 
 #include <utility>
+#include "base/text.h"
+#include "io/read_error.h"
 
 namespace whynan::scan {
 namespace {
@@ -49,6 +51,28 @@ void probe(Input& input) {
   input.head = io::decompress_head(raw, input.compression);
   input.encoding = io::encoding_of(input.head);
   input.text = input.encoding ? io::decode_head(input.head, *input.encoding) : "";
+}
+
+std::filesystem::path Input::path_unpacked() const {
+  const bool is_packed = compression != io::Compression::kNone && path.stem().has_extension();
+  return is_packed ? path.stem() : path;
+}
+
+bool has_extension(const std::filesystem::path& path, Names extensions) {
+  return is_one_of(lower_case(path.extension().native()), extensions);
+}
+
+void require_downloaded(const Input& input) {
+  using Kind = io::ReadError::Kind;
+  const std::string_view head = input.head;
+  if (head.empty()) throw io::ReadError(Kind::kTruncated, "the file is empty");
+  if (head.starts_with("version https://git-lfs")) {
+    throw io::ReadError(Kind::kCorrupt,
+                        "it is a Git LFS pointer, not the data: run `git lfs pull`");
+  }
+  if (input.encoding && head.starts_with('<')) {
+    throw io::ReadError(Kind::kCorrupt, "it is a web page, as a failed download leaves");
+  }
 }
 
 }  // namespace whynan::scan

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "base/text.h"
 #include "evidence/expectations.h"
 #include "io/compression.h"
 #include "io/idle_cores.h"
@@ -33,12 +34,14 @@ struct Input {
   std::string head{};
   std::string text{};
 
-  const Expectations* expected = nullptr;  // Never null in a reader's `scan` and `repair`.
+  const Expectations* expected = nullptr;  // Never null in a scan or a repair.
   ImageIndex* images = nullptr;            // Likewise.
   bool is_deep = false;
   std::atomic<std::int64_t>* bytes_read = nullptr;
   io::IdleCores* idle_cores = nullptr;
 
+  // Without the suffix of its compression: `a.csv` for `a.csv.gz`.
+  std::filesystem::path path_unpacked() const;
   // Decompressed.
   io::SourcePtr open() const;
   // Decompressed and decoded.
@@ -52,5 +55,11 @@ class Cancelled : public std::exception {};
 
 // Reads the head of the file. Throws `io::ReadError`.
 void probe(Input& input);
+
+// `extensions` are in lower case, with their dots.
+bool has_extension(const std::filesystem::path& path, Names extensions);
+
+// Throws `io::ReadError` for what a failed download leaves: no bytes, a pointer or a web page.
+void require_downloaded(const Input& input);
 
 }  // namespace whynan::scan

@@ -1,28 +1,15 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "evidence/sample.h"
-#include "io/sink.h"
-#include "repair/change.h"
 #include "scan/input.h"
 #include "scan/results.h"
 
 namespace whynan::scan {
 
-struct Repairing {
-  // Decides what to do with a sample, and logs it. It drops each box that an untolerated `Flaw` is
-  // about, but for `kDuplicateId`. A reader mends and logs by itself the flaws that have no box,
-  // and duplicate ids.
-  std::function<SampleEdit(Sample&)> plan;
-  repair::ChangeLog log;
-  std::optional<repair::Imputation> imputation{};
-};
-
-// Joins one format to its rules and its repair. All three functions run on any thread, and may
+// Joins one format to its rules. Both functions run on any thread, and may
 // throw `io::ReadError`.
 struct Reader {
   std::string format;  // "TFRecord"
@@ -30,10 +17,17 @@ struct Reader {
   // By content. `Input::expected` may be null here.
   std::function<bool(const Input&)> recognises;
   std::function<void(const Input&, Results&)> scan;
-  // Writes a repaired copy, for a file with findings. The sink compresses and encodes as the
-  // original was. Empty if there is no repair.
-  std::function<void(const Input&, const Repairing&, io::Sink&)> repair{};
 };
+
+// The names of the formats that other code asks for.
+inline constexpr const char* kTfRecord = "TFRecord";
+inline constexpr const char* kCoco = "COCO";
+inline constexpr const char* kVoc = "Pascal VOC";
+inline constexpr const char* kYolo = "YOLO labels";
+inline constexpr const char* kBoxList = "box list";
+inline constexpr const char* kNpy = "NumPy .npy";
+inline constexpr const char* kNpz = "NumPy .npz";
+inline constexpr const char* kTable = "table";
 
 // The first reader that recognises a file gets it; they are asked in this order, after the configs.
 std::vector<Reader> report_readers();

@@ -8,7 +8,6 @@
 #include "rules/data/damaged.h"
 #include "rules/data/defect.h"
 #include "rules/data/pixels.h"
-#include "rules/wording.h"
 #include "scan/box_picture.h"
 #include "scan/image_index.h"
 
@@ -37,27 +36,6 @@ std::optional<fs::path> find_image(const Sample& sample, const Expectations& exp
 bool is_paired_by_stem(const Sample& sample) {
   return sample.layout == Layout::kYolo || sample.layout == Layout::kVoc ||
          (sample.layout == Layout::kBoxList && !fs::path(sample.name).has_extension());
-}
-
-Finding finding_for(const Input& input, const Sample& sample, const rules::Defect& defect) {
-  Finding finding{.rule = std::string(defect.rule->id),
-                  .role = defect.is_cause && !defect.is_dropped ? Role::kCause : Role::kWarning,
-                  .confidence = defect.confidence,
-                  .message = defect.message,
-                  .where = {place_of(input, sample, defect)},
-                  .fixes = {{defect.fix}}};
-  if (const auto& setting = defect.setting) {
-    const char* note = setting->source.line > 0 ? "set here" : "it is not set in this file";
-    finding.where.push_back(rules::place_at(setting->source, note));
-  }
-  if (!defect.meant.empty()) finding.facts.emplace_back("meant", defect.meant);
-  if (!sample.id.empty() && !sample.name.empty()) finding.facts.emplace_back("image_id", sample.id);
-  if (defect.box && *defect.box < sample.boxes.size()) {
-    const Box& box = sample.boxes[*defect.box];
-    finding.facts.emplace_back("box", static_cast<std::int64_t>(*defect.box));
-    if (box.id) finding.facts.emplace_back("annotation_id", *box.id);
-  }
-  return finding;
 }
 
 void count_boxes(const Sample& sample, const std::vector<rules::Defect>& defects,
@@ -100,26 +78,6 @@ std::optional<fs::path> load_image(const Input& input, Sample& sample) {
   return path;
 }
 
-Place place_of(const Input& input, const Sample& sample, const rules::Defect& defect) {
-  Place place{.file = input.name, .line = sample.line, .record = sample.record};
-  if (!sample.name.empty() || !sample.id.empty()) {
-    place.sample = sample.name.empty() ? sample.id : sample.name;
-  }
-  std::string text;
-  if (defect.box && *defect.box < sample.boxes.size()) {
-    const Box& box = sample.boxes[*defect.box];
-    if (box.line) place.line = box.line;
-    text = box.text;
-  }
-  if (defect.flaw && defect.flaw->line) {
-    place.line = defect.flaw->line;
-    text = defect.flaw->text;
-  }
-  if (!text.empty()) place.excerpt = Excerpt{text};
-  place.note = defect.message;
-  return place;
-}
-
 void check_sample(const Input& input, Sample& sample, Results& results) {
   std::optional<fs::path> image_path;
   try {
@@ -145,7 +103,7 @@ void check_sample(const Input& input, Sample& sample, Results& results) {
     if (input.purpose == Purpose::kValidation && defect.rule->id.starts_with("limit/")) {
       defect.is_cause = false;
     }
-    Finding finding = finding_for(input, sample, defect);
+    Finding finding = rules::finding_for(input.name, sample, defect);
     if (image_path && !defect.box && !defect.flaw && !defect.setting) {
       finding.where.push_back({.file = io::shown(*image_path), .note = "the image"});
     }

@@ -19,10 +19,6 @@ struct Checkpoint;
 struct RunLog;
 }  // namespace whynan
 
-namespace whynan::rules {
-struct Defect;
-}
-
 namespace whynan::scan {
 
 // What scanning one file gave.
@@ -55,7 +51,6 @@ inline constexpr std::string_view kMissingImageRule = "file/missing-image";
 
 // Looks for the image that a sample names, and inspects it. Returns where it was found.
 std::optional<std::filesystem::path> load_image(const Input& input, Sample& sample);
-Place place_of(const Input& input, const Sample& sample, const rules::Defect& defect);
 
 // Looks for the sample's image, and runs the rules for boxes, classes and images.
 void check_sample(const Input& input, Sample& sample, Results& results);

@@ -69,9 +69,4 @@ ReportData report_of(const Scan& scan);
 // All that it read, with the images that annotations led to.
 std::vector<std::filesystem::path> files_of(const Scan& scan);
 
-// More defects of one sort than this are no slip of the hand.
-inline constexpr std::int64_t kMostStrays = 7;
-// The defects that a finding of a scan stands for.
-std::int64_t count_of(const Finding& finding);
-
 }  // namespace whynan::scan

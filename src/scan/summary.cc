@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.h"
 #include "diagnose/post_mortem.h"
 #include "rules/data/defect.h"
 #include "scan/readers/reports.h"
@@ -11,14 +12,13 @@
 namespace whynan::scan {
 namespace {
 
-// Whether the class that a misspelt name stands for is never spelt rightly in the training data.
-bool is_whole_class(const Scan& scan, const Finding& finding) {
-  const auto meant =
-      std::ranges::find(finding.facts, "meant", &std::pair<std::string, Fact>::first);
-  return meant != finding.facts.end() && std::ranges::none_of(scan.files, [&](const File& file) {
-           return file.input.purpose != Purpose::kValidation &&
-                  file.results.class_names.contains(std::get<std::string>(meant->second));
-         });
+std::set<std::string> classes_in_training(const Scan& scan) {
+  std::set<std::string> names;
+  for (const File& file : scan.files) {
+    if (file.input.purpose == Purpose::kValidation) continue;
+    names.insert(file.results.class_names.begin(), file.results.class_names.end());
+  }
+  return names;
 }
 
 void check_training_split(const Scan& scan, const File& config, Tally& findings) {
@@ -27,7 +27,7 @@ void check_training_split(const Scan& scan, const File& config, Tally& findings)
   std::int64_t records = 0;
   std::int64_t boxes = 0;
   for (const DataFile& data : scan.data_of(config)) {
-    if (data.input->purpose != Purpose::kTraining || data.format != "TFRecord") continue;
+    if (data.input->purpose != Purpose::kTraining || data.format != kTfRecord) continue;
     const Results& results = *data.results;
     if (results.usable_boxes > 0 || !results.skipped.empty()) return;
     if (std::ranges::count(results.findings.findings(), Role::kCause, &Finding::role) > 0) return;
@@ -87,12 +87,6 @@ std::vector<FilesRead> files_read(const Scan& scan) {
 
 }  // namespace
 
-std::int64_t count_of(const Finding& finding) {
-  const auto count =
-      std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
-  return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
-}
-
 ReportData report_of(const Scan& scan) {
   ReportData report{.files = files_read(scan), .skipped = scan.about_paths.skipped};
   Tally findings = scan.about_paths.findings;
@@ -142,9 +136,9 @@ ReportData report_of(const Scan& scan) {
 
   for (const File& file : scan.files) check_training_split(scan, file, findings);
   report.findings = findings.findings();
+  const std::set<std::string> classes = classes_in_training(scan);
   for (Finding& finding : dropped.findings()) {
-    if (count_of(finding) > kMostStrays || is_whole_class(scan, finding))
-      finding.role = Role::kCause;
+    finding.role = rules::role_of_dropped(finding, classes);
     report.findings.push_back(std::move(finding));
   }
   diagnose::post_mortem(remains_of(scan), report);

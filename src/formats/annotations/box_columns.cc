@@ -4,9 +4,9 @@
 #include <cmath>
 #include <map>
 
+#include "base/text.h"
 #include "formats/image.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats::annotations {
 namespace {
@@ -46,7 +46,7 @@ class Header {
  public:
   explicit Header(const CsvDialect& dialect) {
     for (std::size_t i = 0; i < dialect.columns.size(); ++i) {
-      std::string name = io::lower_case(dialect.columns[i].name);
+      std::string name = lower_case(dialect.columns[i].name);
       std::erase_if(name, [](char c) { return (c < 'a' || c > 'z') && (c < '0' || c > '9'); });
       unused_.emplace(std::move(name), i);
     }
@@ -163,7 +163,7 @@ std::optional<BoxColumns> find_box_columns(std::string_view head) {
   columns.is_normalised = votes.normalised * 2 > votes.boxes;
   // Fractions under the names x, y, w and h are as a rule YOLO's, which start from the centre.
   if (columns.is_normalised && columns.form == Form::kCornerAndSize &&
-      io::lower_case(columns.dialect.columns[columns.box[0]].name) == "x") {
+      lower_case(columns.dialect.columns[columns.box[0]].name) == "x") {
     columns.form = Form::kCentreAndSize;
   }
   return columns;

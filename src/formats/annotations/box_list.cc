@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "formats/annotations/box_columns.h"
 #include "io/files.h"
 #include "io/read_error.h"
@@ -225,7 +226,7 @@ class RowWriter {
     const std::string text = number_text(value);
     const auto old = columns_.dialect.number(cell(row, column), *column);
     if (old && number_text(old->value) == text) return;
-    changes[*column] = columns_.dialect.spell(io::parse_number(text).value_or(value), *column);
+    changes[*column] = columns_.dialect.spell(parse_number(text).value_or(value), *column);
   }
 
   const BoxColumns& columns_;

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "formats/annotations/coco_index.h"
 #include "io/files.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats::annotations {
 namespace {
@@ -219,7 +219,7 @@ bool has_coco_entries(const File& file) {
 }  // namespace
 
 bool is_coco(std::string_view head, const File& file) {
-  if (!io::trimmed(head).starts_with('{')) return false;
+  if (!trimmed(head).starts_with('{')) return false;
   const auto has = [&](std::string_view key) {
     return head.find(fmt::format("\"{}\"", key)) != std::string_view::npos;
   };

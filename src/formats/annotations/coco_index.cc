@@ -6,8 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/text.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats::annotations {
 namespace {
@@ -117,7 +117,7 @@ class Indexer {
     std::array<double, 4> values{};
     for (std::size_t i = 0; i < count; ++i) {
       const JsonValue& item = box.items[i];
-      const auto value = item.is(Type::kNumber) ? item.number : io::parse_number(item.text());
+      const auto value = item.is(Type::kNumber) ? item.number : parse_number(item.text());
       if (!value) {
         return note({.message = fmt::format("has {} in its `bbox`, which is no number",
                                             cited(item.token))});

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/text.h"
 #include "io/text.h"
 
 namespace whynan::formats::annotations {
@@ -16,7 +17,7 @@ std::optional<std::int64_t> whole_number(std::string_view text) {
   if (error == std::errc() && stop == text.data() + text.size()) return exact;
 
   constexpr double kLargestExact = 0x1p53;
-  const auto value = io::parse_number(text);
+  const auto value = parse_number(text);
   if (!value || *value != std::floor(*value) || std::abs(*value) > kLargestExact) return {};
   return static_cast<std::int64_t>(*value);
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/text.h"
 #include "formats/annotations/file.h"
 #include "formats/annotations/plain_numbers.h"
 #include "io/read_error.h"
@@ -29,7 +30,7 @@ std::optional<double> number_in(std::string_view token) {
   const std::string_view digits = token.substr(token.starts_with('-') ? 1 : 0);
   if (digits.empty() || !is_digit(digits.front()) || !is_digit(digits.back())) return {};
   if (digits.size() > 1 && digits[0] == '0' && is_digit(digits[1])) return {};
-  return io::parse_number(token);
+  return parse_number(token);
 }
 
 }  // namespace
@@ -81,7 +82,7 @@ class JsonParser::Walk {
                           piece_->line_at(offset_));
     }
     const std::string_view token = value.raw_json_token();
-    result.token = io::trimmed(in_piece(token.data(), token.size()));
+    result.token = trimmed(in_piece(token.data(), token.size()));
     if (result.token.starts_with('{')) {
       result.type = Type::kObject;
       result.items.reserve(kUsualMembers);

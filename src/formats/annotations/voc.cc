@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <pugixml.hpp>
 
+#include "base/text.h"
 #include "formats/annotations/splice.h"
 #include "io/read_error.h"
 #include "io/text.h"
@@ -44,7 +45,7 @@ std::size_t past_tag(std::string_view text, std::size_t at) {
   return at;
 }
 
-std::string_view value_of(xml_node element) { return io::trimmed(element.text().get()); }
+std::string_view value_of(xml_node element) { return trimmed(element.text().get()); }
 
 // The parsed file, with the way back from an element to its bytes.
 class Document {
@@ -58,16 +59,15 @@ class Document {
         line_starts_.push_back(at + 1);
       }
     }
-    if (io::trimmed(text_).empty()) throw io::ReadError(ErrorKind::kTruncated, "it is empty");
+    if (trimmed(text_).empty()) throw io::ReadError(ErrorKind::kTruncated, "it is empty");
     const auto result =
         xml_.load_buffer(text_.data(), text_.size(), pugi::parse_default, pugi::encoding_utf8);
-    if (!result && (text_.find("</annotation") == kNowhere || !io::trimmed(text_).ends_with('>'))) {
+    if (!result && (text_.find("</annotation") == kNowhere || !trimmed(text_).ends_with('>'))) {
       throw io::ReadError(ErrorKind::kTruncated, "the XML breaks off before `</annotation>`",
                           line_at(text_.size() - 1));
     }
     if (!result) {
-      throw io::ReadError(ErrorKind::kCorrupt,
-                          "invalid XML: " + io::lower_case(result.description()),
+      throw io::ReadError(ErrorKind::kCorrupt, "invalid XML: " + lower_case(result.description()),
                           line_at(result.offset));
     }
     if (const xml_node second = root().next_sibling()) {
@@ -169,7 +169,7 @@ bool is_oriented(xml_node object) {
                                        : names_an_angle(value_of(node.child("name")))
                                            ? node.child("value")
                                            : xml_node();
-                return io::parse_number(value_of(angle)).value_or(0) != 0;
+                return parse_number(value_of(angle)).value_or(0) != 0;
               })
               .empty();
 }
@@ -203,7 +203,7 @@ void add_object(const Document& document, xml_node object, Sample& sample) {
     if (text.empty()) {
       return refuse(side ? side : bounds, fmt::format("a box has no `<{}>`", kSides[i]));
     }
-    const auto value = io::parse_number(text);
+    const auto value = parse_number(text);
     if (!value) {
       return refuse(side, fmt::format("`<{}>` is {}, which is no number", kSides[i], cited(text)));
     }
@@ -255,12 +255,12 @@ void resize(const Document& document, std::int64_t width, std::int64_t height,
 }  // namespace
 
 bool is_voc(std::string_view head, const File& file) {
-  head = io::trimmed(head);
+  head = trimmed(head);
   if (head.empty()) {
-    return io::lower_case(file.path.extension().string()) == ".xml" &&
-           io::lower_case(folder_of(file.path).filename().string()).starts_with("annot");
+    return lower_case(file.path.extension().string()) == ".xml" &&
+           lower_case(folder_of(file.path).filename().string()).starts_with("annot");
   }
-  while (const std::size_t past = past_markup(head, 0)) head = io::trimmed(head.substr(past));
+  while (const std::size_t past = past_markup(head, 0)) head = trimmed(head.substr(past));
   return head.substr(0, head.find_first_of(" \t\r\n/>")) == "<annotation";
 }
 
@@ -287,7 +287,7 @@ void repair_voc(const File& file, const Mending& mending, io::Sink& sink) {
     for (const auto& [box, corners] : edit.moved_boxes) {
       for (std::size_t i = 0; i < kSides.size(); ++i) {
         const xml_node side = objects[box].child("bndbox").child(kSides[i]);
-        if (io::parse_number(value_of(side)) == corners[i]) continue;
+        if (parse_number(value_of(side)) == corners[i]) continue;
         splices.push_back(document.with_value(side, number_text(corners[i])));
       }
     }

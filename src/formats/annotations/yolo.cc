@@ -7,6 +7,7 @@
 #include <cmath>
 #include <map>
 
+#include "base/text.h"
 #include "formats/image.h"
 #include "io/files.h"
 #include "io/read_error.h"
@@ -57,7 +58,7 @@ std::vector<Row> rows_of(io::SourcePtr source) {
                                      .ending = std::string(line->ending),
                                      .line = line->number});
     for (const std::string_view field : fields_of(row.text)) {
-      const auto value = io::parse_number(field);
+      const auto value = parse_number(field);
       if (!value) {
         row.stranger = field;
         break;
@@ -172,7 +173,7 @@ Corners corners_of(const Row& row, const Shape& shape) {
 std::optional<fs::path> images_folder(const fs::path& file) {
   fs::path below;
   for (fs::path folder = folder_of(file); folder.has_filename(); folder = folder.parent_path()) {
-    if (io::lower_case(folder.filename().string()) == "labels") {
+    if (lower_case(folder.filename().string()) == "labels") {
       return folder.parent_path() / "images" / below;
     }
     below = folder.filename() / below;
@@ -256,7 +257,7 @@ bool lies_beside_image(const fs::path& file) {
 }  // namespace
 
 bool is_yolo(std::string_view head, const File& file, bool is_declared) {
-  if (io::lower_case(file.path.extension().string()) != ".txt") return false;
+  if (lower_case(file.path.extension().string()) != ".txt") return false;
   std::size_t rows = 0;
   std::size_t numeric = 0;
   std::size_t normalised = 0;
@@ -268,7 +269,7 @@ bool is_yolo(std::string_view head, const File& file, bool is_declared) {
     if (row.values.size() >= 5 && row.values[1] <= 1 && row.values[3] <= 1) ++normalised;
   }
 
-  const std::string stem = io::lower_case(file.path.stem().string());
+  const std::string stem = lower_case(file.path.stem().string());
   constexpr std::array kOtherFiles{"classes", "labels", "names", "notes",
                                    "train",   "val",    "valid", "test"};
   const bool is_other = stem.starts_with("readme") || std::ranges::count(kOtherFiles, stem) > 0;

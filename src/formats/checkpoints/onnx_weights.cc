@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "base/text.h"
 #include "formats/array_data.h"
 #include "formats/checkpoints/float8.h"
 #include "formats/checkpoints/proto_fields.h"
@@ -57,10 +58,6 @@ struct Tensor {
   std::optional<ProtoField> raw{};
   std::map<std::string, std::string> external{};
 };
-
-bool is_one_of(std::string_view op, std::initializer_list<std::string_view> ops) {
-  return std::ranges::count(ops, op) > 0;
-}
 
 Role role_of_input(std::string_view op, std::size_t slot) {
   if (op.ends_with("Normalization") && slot >= 1 && slot <= 4) {

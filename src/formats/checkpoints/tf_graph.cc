@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/text.h"
 #include "formats/checkpoints/proto_fields.h"
 
 namespace whynan::formats {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "evidence/setup.h"
+#include "formats/configs/setup.h"
 #include "io/read_error.h"
 #include "io/text.h"
 

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <charconv>
 
+#include "base/text.h"
 #include "formats/configs/config.h"
 #include "io/read_error.h"
 #include "io/text.h"
@@ -19,14 +20,14 @@ bool is_word_part(char c) {
 }
 
 std::optional<double> number_of(std::string_view word) {
-  if (const auto number = io::parse_number(word)) return number;
+  if (const auto number = parse_number(word)) return number;
   if (word.starts_with("0x") || word.starts_with("0X")) {
     std::uint64_t value = 0;
     const auto [end, error] = std::from_chars(word.data() + 2, word.end(), value, 16);
     if (error == std::errc() && end == word.end()) return static_cast<double>(value);
   }
   if (!word.ends_with('f') && !word.ends_with('F')) return {};
-  return io::parse_number(word.substr(0, word.size() - 1));
+  return parse_number(word.substr(0, word.size() - 1));
 }
 
 class Parser {

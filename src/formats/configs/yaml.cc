@@ -9,6 +9,7 @@
 #include <span>
 #include <sstream>
 
+#include "base/text.h"
 #include "formats/configs/config.h"
 #include "io/read_error.h"
 #include "io/text.h"
@@ -80,10 +81,10 @@ class Documents : public YAML::EventHandler {
 };
 
 std::optional<double> number_of(const std::string& value) {
-  std::string word = io::lower_case(value);
+  std::string word = lower_case(value);
   if (is_one_of(word, {".nan", ".inf", "+.inf", "-.inf"})) std::erase(word, '.');
   if (!word.starts_with('_')) std::erase(word, '_');  // 10_000
-  return io::parse_number(word);
+  return parse_number(word);
 }
 
 // Writes the nodes out as settings, within a budget: aliases can double the size at each level.
@@ -176,7 +177,7 @@ void blank_json_extras(std::string& text) {
     if (rest[0] == '"') {
       is_in_string = !is_in_string;
     } else if (is_in_string && rest[0] == '\\') {
-      const std::string code = io::lower_case(rest.substr(1, 5));
+      const std::string code = lower_case(rest.substr(1, 5));
       if (code.size() == 5 && code >= "ud800" && code <= "udfff") text.replace(i + 2, 4, "fffd");
       ++i;
     } else if (!is_in_string && rest[0] == '\t') {

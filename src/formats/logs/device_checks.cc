@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/text.h"
 #include "formats/logs/quoted_line.h"
 #include "io/text.h"
 
@@ -46,14 +47,14 @@ void DeviceCheckReader::add(const LogLine& line) {
   } else if (section_ == Section::kResult && text.starts_with("Expected: ")) {
     section_ = Section::kExpected;
   } else if (section_ == Section::kResult || section_ == Section::kExpected) {
-    add_value(line, io::trimmed(text));
+    add_value(line, trimmed(text));
   }
 }
 
 // `1) 17 0.303`: the place, the index and the value.
 void DeviceCheckReader::add_value(const LogLine& line, std::string_view text) {
   const bool is_listed = text.size() > 3 && text.substr(1, 2) == ") ";
-  const auto value = is_listed ? io::parse_number(text.substr(text.rfind(' ') + 1)) : std::nullopt;
+  const auto value = is_listed ? parse_number(text.substr(text.rfind(' ') + 1)) : std::nullopt;
   if (!value) {
     if (section_ == Section::kResult && !text.empty()) close();
     return;
@@ -76,7 +77,7 @@ void DeviceCheckReader::add_grade(const LogLine& line, std::string_view text) {
   check_.has_failed = check_.has_failed || fails;
   if (!is_first) return;
   const std::size_t begin = text.find(": ") + 2;
-  check_.error = io::parse_number(text.substr(begin, text.find('%') - begin)).value_or(0);
+  check_.error = parse_number(text.substr(begin, text.find('%') - begin)).value_or(0);
 }
 
 void DeviceCheckReader::close() {

@@ -4,8 +4,8 @@
 #include <array>
 #include <limits>
 
+#include "base/text.h"
 #include "formats/logs/letters.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -225,7 +225,7 @@ class Scanner {
 }  // namespace
 
 double Field::value() const {
-  if (const auto plain = io::parse_number(number)) return *plain;
+  if (const auto plain = parse_number(number)) return *plain;
   if (number.find("#INF") != number.npos) return std::numeric_limits<double>::infinity();
   if (number == "null" || number.find('#') != number.npos)
     return std::numeric_limits<double>::quiet_NaN();
@@ -237,7 +237,7 @@ double Field::value() const {
   for (const char c : number.substr(0, digits.size())) {
     if (c != ',' || is_decimal) digits[size++] = c == ',' ? '.' : c;
   }
-  return io::parse_number({digits.data(), size}).value_or(0);
+  return parse_number({digits.data(), size}).value_or(0);
 }
 
 std::optional<std::int64_t> Field::whole() const { return whole_of(number); }

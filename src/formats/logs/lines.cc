@@ -5,8 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "base/text.h"
 #include "formats/logs/letters.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -126,7 +126,7 @@ LogLine* LogLines::next() {
   take_rank(frame_);
   const std::size_t end = end_of_bar(frame_);
   line_.text = frame_.substr(0, end);
-  after_bar_ = io::trimmed(frame_.substr(end));
+  after_bar_ = trimmed(frame_.substr(end));
   return &line_;
 }
 

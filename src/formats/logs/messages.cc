@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "base/text.h"
 #include "evidence/meaning.h"
 #include "evidence/settings.h"
 #include "formats/logs/device_checks.h"
@@ -68,7 +69,7 @@ std::string unquoted(std::string_view word) {
 
 // For an exception of no known signature.
 Meaning meaning_of_words(std::string_view text) {
-  const std::string lowered = io::lower_case(text.substr(0, kLongestText));
+  const std::string lowered = lower_case(text.substr(0, kLongestText));
   // "No such file: runs/nan/1" and "has no attribute 'NaN'" are about a name.
   if (contains_any(lowered, {"attribute", "no such file", "keyerror", "nameerror", "importerror",
                              "typeerror", "syntaxerror", "was removed", "/nan", "/inf", "nan/"}) &&
@@ -92,8 +93,8 @@ Meaning meaning_of_assertion(std::string_view code) {
 
 // None if the line denies it, or only speaks of a check.
 std::optional<Meaning> home_made_meaning(std::string_view text, const SignatureMatch& match) {
-  const std::string before = io::lower_case(text.substr(0, match.at.begin));
-  const std::string after = io::lower_case(text.substr(match.at.end, kLongestText));
+  const std::string before = lower_case(text.substr(0, match.at.begin));
+  const std::string after = lower_case(text.substr(match.at.end, kLongestText));
   if (has_word(before, {"no", "if", "when", "whether", "on", "check", "checking", "without"})) {
     return {};
   }
@@ -115,7 +116,7 @@ bool is_about_a_process(Meaning meaning) {
 
 // What a shell prints when the kernel has killed its child.
 bool is_shell_kill(std::string_view text) {
-  return text.starts_with("Killed") && io::trimmed(text) == "Killed";
+  return text.starts_with("Killed") && trimmed(text) == "Killed";
 }
 
 // One process's traceback, up to its exception.
@@ -240,7 +241,7 @@ class MessageReader::State {
                !is_quoted_code(line.text, stack.frame_column)) {
       return false;
     } else if (awaited_code && line.text.size() > stack.frame_column) {
-      stack.frame.text = io::trimmed(line.text.substr(stack.frame_column, kLongestText));
+      stack.frame.text = trimmed(line.text.substr(stack.frame_column, kLongestText));
       stack.frame_line = line.number;
     }
     stack.last_line = line.number;
@@ -255,7 +256,7 @@ class MessageReader::State {
   }
 
   void read_exception(const LogLine& line, const Signs& signs, std::size_t begin, Stack* stack) {
-    const std::string_view text = io::trimmed(line.text.substr(begin));
+    const std::string_view text = trimmed(line.text.substr(begin));
     auto error = decode(line, signs, true);
     if (error && is_notice(error->meaning) && !stack) return keep(std::move(*error));
     if (!error || is_notice(error->meaning)) {
@@ -305,8 +306,8 @@ class MessageReader::State {
                           .source = quote_line(line, begin, end),
                           .rank = line.rank ? line.rank : rank_in(line.text),
                           .step = line.step};
-    message.text = io::as_utf8(io::trimmed(
-        std::string_view(message.source.text).substr(std::size_t(message.source.begin))));
+    message.text = io::as_utf8(
+        trimmed(std::string_view(message.source.text).substr(std::size_t(message.source.begin))));
     if (is_numeric(meaning)) message.host = word_after(line.text, {", node: ", " on node "});
     return message;
   }
@@ -346,7 +347,7 @@ class MessageReader::State {
 
   // Whether the line belongs to the error above it.
   bool read_detail(const LogLine& line, LoggedMessage& error) {
-    const std::string_view text = io::trimmed(line.text);
+    const std::string_view text = trimmed(line.text);
     if (text.starts_with("[[")) {
       if (error.node.empty()) error.node = word_after(text, {"[[node ", "[[{{node ", "[[Node: "});
       return true;
@@ -363,7 +364,7 @@ class MessageReader::State {
     }
     awaits_text_ = false;
     error.source = quote_line(line);
-    error.text += " " + io::as_utf8(io::trimmed(error.source.text));
+    error.text += " " + io::as_utf8(trimmed(error.source.text));
     error.meaning = meaning_of_words(text);
     return true;
   }

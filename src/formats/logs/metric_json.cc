@@ -3,10 +3,10 @@
 #include <map>
 #include <utility>
 
+#include "base/text.h"
 #include "formats/annotations/json_pieces.h"
 #include "formats/logs/metric_files.h"
 #include "formats/logs/metric_lines.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -41,7 +41,7 @@ class Lists {
  public:
   void add(const JsonPiece& piece) {
     const bool is_nan = piece.text == "null" && piece.key == "loss";
-    const auto value = io::parse_number(is_nan ? "nan" : piece.text);
+    const auto value = parse_number(is_nan ? "nan" : piece.text);
     if (!value || names_.of(piece.key).kind != NameKind::kMetric) return;
     if (++size_ > kMostListValues || lists_.size() > kMostLists) {
       throw io::ReadError(io::ReadError::Kind::kUnchecked, "its lists are too long", piece.line);
@@ -73,7 +73,7 @@ class Lists {
 }  // namespace
 
 bool is_metric_json(std::string_view head) {
-  const std::string_view text = io::trimmed(head);
+  const std::string_view text = trimmed(head);
   if (text.find_first_of("{[") != 0) return false;
   if (text.find("\"log_history\"") != text.npos) return true;
   if (text.find("oss") == text.npos) return false;
@@ -90,7 +90,7 @@ bool is_metric_json(std::string_view head) {
 }
 
 LogRead read_metric_json(io::SourcePtr text, std::string_view head) {
-  if (io::trimmed(head).starts_with('[')) text = std::make_unique<Wrapped>(std::move(text));
+  if (trimmed(head).starts_with('[')) text = std::make_unique<Wrapped>(std::move(text));
   JsonPieces pieces(std::move(text), kLargestPiece);
   MetricLines records;
   Lists lists;

@@ -5,8 +5,8 @@
 #include <limits>
 #include <utility>
 
+#include "base/text.h"
 #include "evidence/settings.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -27,13 +27,13 @@ bool is_fraction(const Field& field) {
 // As a traceback shows it.
 bool is_quoted_source(std::string_view line) {
   if (!line.starts_with("  ")) return false;
-  const std::string_view code = io::trimmed(line);
+  const std::string_view code = trimmed(line);
   return code.starts_with("raise ") || code.starts_with("assert ") || code.starts_with("if ") ||
          contains_any(code, {"(\"", "(f\"", "('", "(f'"});
 }
 
 char sign_before(const Field& field, std::string_view line) {
-  const std::string_view before = io::trimmed(line.substr(0, field.number.data() - line.data()));
+  const std::string_view before = trimmed(line.substr(0, field.number.data() - line.data()));
   return before.empty() ? '\0' : before.back();
 }
 

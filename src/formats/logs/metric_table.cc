@@ -4,11 +4,11 @@
 #include <optional>
 #include <utility>
 
+#include "base/text.h"
 #include "evidence/settings.h"
 #include "formats/csv.h"
 #include "formats/logs/metric_files.h"
 #include "formats/logs/recorder.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -47,7 +47,7 @@ std::optional<Layout> layout_of(std::string_view head, std::string_view file_nam
   bool has_split_names = false;
   for (std::size_t column = 0; column < layout.dialect.columns.size(); ++column) {
     const CsvColumn& about = layout.dialect.columns[column];
-    const std::string lower = io::lower_case(about.name);
+    const std::string lower = lower_case(about.name);
     const MetricName& name = layout.names.emplace_back(classify_name(about.name));
     if (about.is_numeric && name.kind == NameKind::kStep && !layout.step) layout.step = column;
     if (about.is_numeric && name.kind == NameKind::kBatch) batch = column;
@@ -154,7 +154,7 @@ class TableReader {
     if (name.split == Split::kUnstated) name.split = split_of_word(text(row, layout_.split));
     const CsvCell& cell = row.cells[column];
     recorder_.add(
-        {name, spelling, *value, io::trimmed(row.raw.substr(cell.begin, cell.end - cell.begin))});
+        {name, spelling, *value, trimmed(row.raw.substr(cell.begin, cell.end - cell.begin))});
   }
 
   const Layout& layout_;
@@ -173,7 +173,7 @@ bool has_clock_of_a_dataset(std::string_view head, const CsvDialect& dialect) {
   constexpr std::size_t kRowsOfOneStep = 8;
   const auto has = [&](std::initializer_list<std::string_view> parts) {
     return std::ranges::any_of(dialect.columns, [&](const CsvColumn& column) {
-      return contains_any(io::lower_case(column.name), parts);
+      return contains_any(lower_case(column.name), parts);
     });
   };
   const auto step = std::ranges::find(dialect.columns, "step", &CsvColumn::name);

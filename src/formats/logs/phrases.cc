@@ -5,7 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "io/text.h"
+#include "base/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -41,7 +41,7 @@ Phrases::Phrases(const std::vector<std::string_view>& phrases) {
     Phrase& phrase = phrases_.emplace_back();
     for (std::string_view rest = whole; !rest.empty();) {
       const std::size_t open = std::min(rest.find('{'), rest.size());
-      Part& part = phrase.parts.emplace_back(Part{io::lower_case(rest.substr(0, open))});
+      Part& part = phrase.parts.emplace_back(Part{lower_case(rest.substr(0, open))});
       if (part.text.size() > phrase.anchor.size()) phrase.anchor = part.text;
       rest.remove_prefix(open);
       if (rest.size() < 2) break;
@@ -109,7 +109,7 @@ std::vector<PhraseMatch> Phrases::find(std::string_view text) const {
   std::vector<PhraseMatch> matches;
   if (candidates.empty()) return matches;
   std::ranges::sort(candidates);
-  const std::string lowered = io::lower_case(text);
+  const std::string lowered = lower_case(text);
   for (const std::size_t candidate : candidates) {
     const Phrase& phrase = phrases_[candidate];
     const std::string& start = phrase.parts.front().text;

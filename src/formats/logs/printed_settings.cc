@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/text.h"
 #include "evidence/settings.h"
 #include "evidence/setup.h"
 #include "formats/logs/quoted_line.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -22,7 +22,7 @@ bool is_in_key(char c) {
 
 // Empty if the key and its value do not tell.
 std::string precision_of(std::string_view name, const std::string& value) {
-  const std::string word = io::lower_case(value);
+  const std::string word = lower_case(value);
   if (is_one_of(name, {"fp16", "amp", "use_amp", "half", "bf16"})) {
     if (!is_one_of(word, {"true", "1"})) return "";
     return name == "bf16" ? "bfloat16" : "float16";
@@ -42,9 +42,9 @@ std::string_view common_name(std::string_view name, const std::string& value) {
   if (is_one_of(name, {"shuffle", "train_dir", "model_dir"})) return name;
   if (is_one_of(name, {"optimizer", "optim", "opt"})) return "optimizer";
   if (name.starts_with("resume") || is_one_of(name, {"auto_resume", "ckpt_path"})) {
-    return is_one_of(io::lower_case(value), {"none", "null", "false"}) ? "" : "resume";
+    return is_one_of(lower_case(value), {"none", "null", "false"}) ? "" : "resume";
   }
-  if (!io::parse_number(value)) return "";
+  if (!parse_number(value)) return "";
   if (is_rate_key(name)) return "learning_rate";
   if (is_batch_key(name)) return "batch_size";
   if (is_class_count_key(name)) return "num_classes";
@@ -102,8 +102,8 @@ void read_sentences(const LogLine& line, std::vector<LoggedSetting>& settings) {
   }
   constexpr std::string_view kBatch = "batch size per device = ";
   if (const std::size_t at = line.text.find(kBatch); at != kNone) {
-    const std::string_view value = io::trimmed(line.text.substr(at + kBatch.size()));
-    if (io::parse_number(value)) add("batch_size", std::string(value), quote_line(line), settings);
+    const std::string_view value = trimmed(line.text.substr(at + kBatch.size()));
+    if (parse_number(value)) add("batch_size", std::string(value), quote_line(line), settings);
   }
 }
 

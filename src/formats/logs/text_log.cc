@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.h"
 #include "evidence/settings.h"
 #include "formats/logs/lines.h"
 #include "formats/logs/messages.h"
 #include "formats/logs/metric_lines.h"
 #include "formats/logs/skimmer.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -19,7 +19,7 @@ std::int64_t count_lines(std::string_view text, Predicate is_wanted) {
   while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
-    if (!io::trimmed(line).empty() && is_wanted(line)) ++count;
+    if (!trimmed(line).empty() && is_wanted(line)) ++count;
   }
   return count;
 }
@@ -63,7 +63,7 @@ bool has_loss_series(std::string_view head) {
   while (const LogLine* line = lines.next()) metrics.add(*line);
   const RunLog log = std::move(metrics).finish();
   // A dataset in JSON may have a column of losses too, but it has no steps and no learning rate.
-  const bool is_json = io::trimmed(head).find_first_of("{[") == 0 && head.find("\":") != head.npos;
+  const bool is_json = trimmed(head).find_first_of("{[") == 0 && head.find("\":") != head.npos;
   for (const Attempt& attempt : log.attempts) {
     const bool has_optimizer = std::ranges::any_of(attempt.curves, [](const Curve& curve) {
       return curve.measure == Measure::kLearningRate || curve.measure == Measure::kGradient;

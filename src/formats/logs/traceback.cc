@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/text.h"
 #include "evidence/settings.h"
 #include "io/text.h"
 
@@ -37,7 +38,7 @@ bool is_exception_name(std::string_view name) {
 std::optional<std::string_view> text_after(std::string_view line, std::size_t end) {
   std::string_view rest = line.substr(end);
   if (rest.starts_with(kSeeAbove)) rest.remove_prefix(kSeeAbove.size());
-  if (io::trimmed(rest).empty() || rest == ":") return std::string_view();
+  if (trimmed(rest).empty() || rest == ":") return std::string_view();
   if (rest.starts_with(": ")) return rest.substr(2);
   return {};
 }
@@ -59,7 +60,7 @@ std::optional<StackFrame> plain_frame_in(std::string_view line) {
   StackFrame frame{{io::as_utf8(rest.substr(0, end)), *number}, column};
   if (const std::size_t in = rest.find(", in ", end); in != kNone) {
     const std::size_t code = rest.find(' ', in + 5);
-    if (code != kNone) frame.source.text = io::trimmed(rest.substr(code, kLongestPath));
+    if (code != kNone) frame.source.text = trimmed(rest.substr(code, kLongestPath));
   }
   return frame;
 }
@@ -104,7 +105,7 @@ std::optional<StackFrame> frame_in(std::string_view line) {
 }
 
 CodeOwner owner_of(std::string_view path) {
-  std::string plain = io::lower_case(path);
+  std::string plain = lower_case(path);
   std::ranges::replace(plain, '\\', '/');
   if (!contains_any(plain, {"site-packages/", "dist-packages/"})) {
     const bool is_python = plain.starts_with("<frozen") || plain == "<string>" ||
@@ -118,7 +119,7 @@ CodeOwner owner_of(std::string_view path) {
 }
 
 bool is_quoted_code(std::string_view line, std::size_t frame_column) {
-  const std::string_view text = io::trimmed(line);
+  const std::string_view text = trimmed(line);
   // With the lines that PowerShell puts inside a traceback.
   for (const std::string_view start :
        Names{"raise ", "assert ", "except ", kRichBorder, "+ ", "->", "-->", "--->", "---->"}) {
@@ -135,7 +136,7 @@ bool starts_with_exception(std::string_view line) {
   if (name.size() < 8 || !is_exception_name(name)) return false;
   const auto text = text_after(line, name.size());
   // `MeanSquaredError: 0.3` is a metric.
-  return text && !text->empty() && !io::parse_number(text->substr(0, text->find_first_of(" ,%")));
+  return text && !text->empty() && !parse_number(text->substr(0, text->find_first_of(" ,%")));
 }
 
 std::optional<std::size_t> find_exception(std::string_view line) {
@@ -164,7 +165,7 @@ std::vector<std::string> unfold(std::string_view line) {
   std::size_t begin = 0;
   for (std::size_t at = line.find(' '); at != kNone; at = line.find(' ', at + 1)) {
     if (!starts_a_line(line, at + 1)) continue;
-    lines.emplace_back(io::trimmed(line.substr(begin, at - begin)));
+    lines.emplace_back(trimmed(line.substr(begin, at - begin)));
     begin = at + 1;
   }
   lines.emplace_back(line.substr(begin));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "blame/ancestry.h"
 #include "blame/magnitude.h"
 #include "numeric/dtype.h"

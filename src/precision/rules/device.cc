@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/order.h"
+#include "base/text.h"
 #include "numeric/dtype.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"

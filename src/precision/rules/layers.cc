@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/order.h"
+#include "base/text.h"
 #include "numeric/dtype.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"

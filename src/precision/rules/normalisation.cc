@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "numeric/dtype.h"
 #include "precision/hazards.h"
 #include "precision/rules/findings.h"

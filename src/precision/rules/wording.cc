@@ -17,10 +17,6 @@ std::string percent(double share) {
   return fmt::format("{:.2g}%", value);
 }
 
-std::string counted(std::size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 Place place_of_node(const Op& op, std::string note) {
   return {.op = op.name, .node = op.module, .note = std::move(note)};
 }

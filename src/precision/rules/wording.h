@@ -13,8 +13,6 @@ namespace whynan::rules {
 
 // "0.12%", "199%".
 std::string percent(double share);
-// "1 node", "3 nodes".
-std::string counted(std::size_t count, std::string_view noun);
 
 Place place_of_node(const Op& op, std::string note);
 // Adds a supporting place, unless the finding has that node or plenty of places already.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "finding/names.h"
+#include "output/marks.h"
 #include "report/html/figures.h"
 #include "report/html/markup.h"
 #include "report/html/style_sheet.h"
@@ -153,7 +154,7 @@ std::string to_html(const ReportData& report) {
 <title>whynan: {}</title></head><body style="margin:0">
 {}</body></html>
 )",
-                     kPageStart, escaped(title), to_html_fragment(report));
+                     output::kPageStart, escaped(title), to_html_fragment(report));
 }
 
 }  // namespace whynan::report

@@ -7,9 +7,6 @@
 
 namespace whynan::report {
 
-// How every page begins, and so how one is told from a user's own file.
-inline constexpr std::string_view kPageStart = "<!doctype html><!-- whynan -->\n";
-
 // A whole page, which runs no script and loads nothing.
 std::string to_html(const ReportData& report);
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "base/text.h"
 #include "rules/checkpoint/slot_owners.h"
 #include "rules/checkpoint/tensor_name.h"
 
@@ -17,13 +18,13 @@ bool is_counter_or_score(const TensorName& name) {
                         "metrics",   "history",    "step",   "steps", "epoch",    "iter",
                         "iteration", "iterations", "lr",     "rate",  "power",    "count",
                         "counter",   "total",      "rng",    "seed",  "fitness"}) ||
-         is_among(name.leaf, {"min_val", "max_val", "min_vals", "max_vals", "histogram", "score"});
+         is_one_of(name.leaf, {"min_val", "max_val", "min_vals", "max_vals", "histogram", "score"});
 }
 
 bool is_in_bookkeeping(const TensorName& name) {
-  const NameList words{"history", "metric",  "metrics", "callbacks", "rng",       "scheduler",
-                       "loops",   "hparams", "hyper",   "args",      "cfg",       "config",
-                       "meta",    "hub",     "logs",    "results",   "schedulers"};
+  const Names words{"history", "metric",  "metrics", "callbacks", "rng",       "scheduler",
+                    "loops",   "hparams", "hyper",   "args",      "cfg",       "config",
+                    "meta",    "hub",     "logs",    "results",   "schedulers"};
   return name.path_has(words) || name.leaf_has(words);
 }
 
@@ -36,15 +37,14 @@ bool is_in_optimizer(const TensorName& name) {
 
 Role slot_role(SavedTensor& tensor, const TensorName& name) {
   const TensorName stored(tensor.name);
-  const NameList first{"adam",      "adamw",  "adam_m", "momentum",
-                       "rmsprop_1", "ftrl_1", "lamb",   "adamax"};
-  const NameList second{"adam_1",   "adamw_1",    "adam_v", "rmsprop", "adagrad",
-                        "adadelta", "adadelta_1", "ftrl",   "lamb_1",  "adamax_1"};
+  const Names first{"adam", "adamw", "adam_m", "momentum", "rmsprop_1", "ftrl_1", "lamb", "adamax"};
+  const Names second{"adam_1",   "adamw_1",    "adam_v", "rmsprop", "adagrad",
+                     "adadelta", "adadelta_1", "ftrl",   "lamb_1",  "adamax_1"};
   if (!tensor.holder && !stored.parent.empty() && !is_in_optimizer(stored) &&
-      (is_among(stored.leaf, first) || is_among(stored.leaf, second))) {
+      (is_one_of(stored.leaf, first) || is_one_of(stored.leaf, second))) {
     if (tensor.shape.empty() && stored.leaf == "momentum") return Role::kBookkeeping;
     tensor.owner = stored.parent;
-    return is_among(stored.leaf, first) ? Role::kSlot : Role::kSecondMoment;
+    return is_one_of(stored.leaf, first) ? Role::kSlot : Role::kSecondMoment;
   }
   if (!is_in_optimizer(stored)) return Role::kUnknown;
   if (tensor.shape.empty() && is_counter_or_score(name)) return Role::kBookkeeping;
@@ -53,7 +53,7 @@ Role slot_role(SavedTensor& tensor, const TensorName& name) {
   }
   const bool is_second =
       name.contains({"exp_avg_sq", "square_avg", "acc_delta", "adam/v/", "/nu/", ".nu."}) ||
-      is_among(name.leaf, {"sum", "v", "vhat", "rms", "exp_inf", "row_var", "col_var"}) ||
+      is_one_of(name.leaf, {"sum", "v", "vhat", "rms", "exp_inf", "row_var", "col_var"}) ||
       (name.leaf.ends_with("_velocity") && name.contains({"adam", "rmsprop"}));
   return is_second ? Role::kSecondMoment : Role::kSlot;
 }
@@ -85,14 +85,14 @@ Role parameter_role(const SavedTensor& tensor, const TensorName& name) {
     return tensor.shape.size() > 1 ? Role::kWeight : Role::kBias;
   }
   if (name.leaf_has({"sample", "edge", "event", "mask"})) return Role::kUnknown;
-  const auto is_at_an_end = [&](NameList words) {
-    return is_among(name.leaf_words.front(), words) || is_among(name.leaf_words.back(), words);
+  const auto is_at_an_end = [&](Names words) {
+    return is_one_of(name.leaf_words.front(), words) || is_one_of(name.leaf_words.back(), words);
   };
   if (is_at_an_end({"bias", "biases", "beta", "b"}) && !is_counter_or_score(name)) {
     return tensor.shape.size() > 1 && name.leaf_words.back() == "b" ? Role::kWeight : Role::kBias;
   }
   if (is_at_an_end({"weight", "weights", "kernel", "w"}) ||
-      (!name.parent.empty() && is_among(name.leaf, {"embedding", "embeddings"}))) {
+      (!name.parent.empty() && is_one_of(name.leaf, {"embedding", "embeddings"}))) {
     return tensor.shape.size() > 1 ? Role::kWeight : Role::kScale;
   }
   return is_at_an_end({"gamma"}) || name.leaf == "scale" ? Role::kScale : Role::kUnknown;
@@ -114,8 +114,8 @@ void pair_plain_statistics(std::vector<SavedTensor>& tensors) {
   for (SavedTensor& tensor : tensors) {
     if (tensor.role != Role::kUnknown || tensor.layer.empty()) continue;
     const std::string leaf = TensorName(tensor.called()).leaf;
-    if (is_among(leaf, {"mean", "_mean", "avg_mean"})) layers[tensor.layer].first = &tensor;
-    if (is_among(leaf, {"var", "variance", "_variance", "avg_var"})) {
+    if (is_one_of(leaf, {"mean", "_mean", "avg_mean"})) layers[tensor.layer].first = &tensor;
+    if (is_one_of(leaf, {"var", "variance", "_variance", "avg_var"})) {
       layers[tensor.layer].second = &tensor;
     }
   }
@@ -193,7 +193,7 @@ bool has_training_state(const Checkpoint& listing) {
   const bool has_numbers = std::ranges::any_of(listing.numbers, [&](const SavedNumber& number) {
     const TensorName name(number.name);
     return name.contains({"param_groups", "_metadata."}) ||
-           is_among(name.leaf, {"last_epoch", "_growth_tracker"}) ||
+           is_one_of(name.leaf, {"last_epoch", "_growth_tracker"}) ||
            (listing.tensors.empty() && name.leaf == "learning_rate");
   });
   return has_numbers || std::ranges::any_of(listing.tensors, [](const SavedTensor& tensor) {

@@ -3,7 +3,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "io/text.h"
+#include "base/text.h"
 #include "rules/checkpoint/tensor_name.h"
 
 namespace whynan::rules {
@@ -42,26 +42,29 @@ std::vector<Token> tokens_of(std::string_view name) {
 }
 
 bool is_part_or_format(std::string_view word) {
-  return is_among(word, {"model", "optimizer", "optim",   "opt",   "weights",     "state", "states",
-                         "ema",   "scheduler", "pytorch", "index", "safetensors", "json",  "bin",
-                         "pt",    "pth",       "tar",     "keras", "npz",         "onnx",  "pkl",
-                         "gz",    "of",        "nan",     "inf"});
+  return is_one_of(word,
+                   {"model", "optimizer", "optim",   "opt",   "weights",     "state", "states",
+                    "ema",   "scheduler", "pytorch", "index", "safetensors", "json",  "bin",
+                    "pt",    "pth",       "tar",     "keras", "npz",         "onnx",  "pkl",
+                    "gz",    "of",        "nan",     "inf"});
 }
 
 bool counts_steps(std::string_view word) {
-  return is_among(word, {"step", "steps", "iter", "iteration", "it"});
+  return is_one_of(word, {"step", "steps", "iter", "iteration", "it"});
 }
 
-bool counts_epochs(std::string_view word) { return is_among(word, {"epoch", "epochs", "ep", "e"}); }
+bool counts_epochs(std::string_view word) {
+  return is_one_of(word, {"epoch", "epochs", "ep", "e"});
+}
 
 bool counts_saves(std::string_view word) {
-  return is_among(word, {"checkpoint", "ckpt", "snapshot"});
+  return is_one_of(word, {"checkpoint", "ckpt", "snapshot"});
 }
 
 }  // namespace
 
 SaveName::SaveName(std::string name) {
-  name = io::lower_case(name);
+  name = lower_case(name);
   for (const std::string_view ending : {".h5", ".hdf5", ".ckpt"}) {
     if (name.ends_with(ending)) name.erase(name.rfind('.'));
   }
@@ -71,7 +74,7 @@ SaveName::SaveName(std::string name) {
     const std::string_view before = at > 0 ? tokens[at - 1].text : "";
     if (!is_number) {
       if (is_part_or_format(text)) continue;
-      const bool means_latest = is_among(text, {"last", "latest", "final"});
+      const bool means_latest = is_one_of(text, {"last", "latest", "final"});
       is_latest = is_latest || means_latest;
       is_generic = is_generic && (means_latest || counts_saves(text) || text == "best");
       pattern += std::string(text) + ' ';
@@ -80,10 +83,10 @@ SaveName::SaveName(std::string name) {
     std::int64_t value = 0;
     const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
     const bool is_counted = counts_steps(before) || counts_epochs(before) || counts_saves(before);
-    if (is_among(before, {"of", "rank", "shard", "consolidated"}) ||
+    if (is_one_of(before, {"of", "rank", "shard", "consolidated"}) ||
         (at + 1 < tokens.size() && tokens[at + 1].text == "of")) {
       is_shard = true;
-    } else if (is_among(before, {"fold", "seed", "run", "trial", "version", "exp", "lr", "bs"}) ||
+    } else if (is_one_of(before, {"fold", "seed", "run", "trial", "version", "exp", "lr", "bs"}) ||
                (is_glued && !is_counted && !is_part_or_format(before))) {
       // A score such as `acc0.91` changes from save to save.
       if (before == "lr" || text.find('.') == text.npos) pattern += std::string(text) + ' ';

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/order.h"
+#include "base/text.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/save_name.h"
 #include "rules/checkpoint/tensor_name.h"
@@ -73,14 +74,14 @@ Count stored(const Save& save, Predicate is_wanted) {
 }
 
 bool is_at_top(const TensorName& name) {
-  return is_among(name.parent, {"", "meta", "state", "trainer", "extra_state", "infos"});
+  return is_one_of(name.parent, {"", "meta", "state", "trainer", "extra_state", "infos"});
 }
 
 void find_progress(NamedSave& named) {
   Save& save = named.save;
   const Count step = stored(save, [](const TensorName& name) {
-    return is_at_top(name) && is_among(name.leaf, {"global_step", "global_steps", "step", "iter",
-                                                   "iteration", "iter_num", "num_updates"});
+    return is_at_top(name) && is_one_of(name.leaf, {"global_step", "global_steps", "step", "iter",
+                                                    "iteration", "iter_num", "num_updates"});
   });
   const Count epoch =
       stored(save, [](const TensorName& name) { return is_at_top(name) && name.leaf == "epoch"; });

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "io/text.h"
+#include "base/text.h"
 #include "rules/data/array_context.h"
 
 namespace whynan::rules {
@@ -20,26 +20,24 @@ std::string_view take_token(std::string_view& text) {
 
 }  // namespace
 
-bool is_among(std::string_view word, NameList list) { return std::ranges::count(list, word) > 0; }
-
-TensorName::TensorName(std::string_view name) : whole(io::lower_case(name)) {
+TensorName::TensorName(std::string_view name) : whole(lower_case(name)) {
   const std::size_t cut = name.find_last_of("./");
   const std::string_view last = name.substr(cut + 1);
   if (cut != std::string_view::npos) parent = name.substr(0, cut);
-  leaf = io::lower_case(last.substr(0, last.find_first_of(":[")));
+  leaf = lower_case(last.substr(0, last.find_first_of(":[")));
   path_words = words_of(parent);
   leaf_words = words_of(last);
 }
 
-bool TensorName::path_has(NameList list) const {
-  return std::ranges::any_of(path_words, [&](const auto& word) { return is_among(word, list); });
+bool TensorName::path_has(Names list) const {
+  return std::ranges::any_of(path_words, [&](const auto& word) { return is_one_of(word, list); });
 }
 
-bool TensorName::leaf_has(NameList list) const {
-  return std::ranges::any_of(leaf_words, [&](const auto& word) { return is_among(word, list); });
+bool TensorName::leaf_has(Names list) const {
+  return std::ranges::any_of(leaf_words, [&](const auto& word) { return is_one_of(word, list); });
 }
 
-bool TensorName::contains(NameList texts) const {
+bool TensorName::contains(Names texts) const {
   return std::ranges::any_of(texts, [&](auto text) { return whole.find(text) != whole.npos; });
 }
 

@@ -4,20 +4,17 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "base/text.h"
 
 namespace whynan::rules {
-
-using NameList = std::initializer_list<std::string_view>;
-
-bool is_among(std::string_view word, NameList list);
 
 // A name such as `state_dict.layer2.bn.running_var` or `block1/BatchNorm/gamma:0`, in its parts.
 struct TensorName {
   explicit TensorName(std::string_view name);
 
-  bool path_has(NameList list) const;
-  bool leaf_has(NameList list) const;
-  bool contains(NameList texts) const;
+  bool path_has(Names list) const;
+  bool leaf_has(Names list) const;
+  bool contains(Names texts) const;
 
   std::string whole;   // In lower case.
   std::string parent;  // As written, without the last part.

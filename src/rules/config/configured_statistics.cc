@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "rules/config/review.h"
 
 namespace whynan::rules {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "rules/config/config_rules.h"
 #include "rules/config/review.h"
 #include "rules/data/damaged.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/text.h"
 #include "rules/config/review.h"
 #include "rules/wording.h"
 

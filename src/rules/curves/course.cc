@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "rules/curves/climbs.h"
 #include "rules/curves/growth.h"
 

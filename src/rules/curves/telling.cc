@@ -6,7 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "io/text.h"
+#include "base/text.h"
 #include "rules/curves/quoting.h"
 #include "rules/wording.h"
 
@@ -385,7 +385,7 @@ class Teller {
 std::optional<double> learning_rate_of(const Course& course) {
   if (const Mark logged = logged_rate(course); logged && logged.value() > 0) return logged.value();
   const LoggedSetting* setting = course.log->messages.setting("learning_rate");
-  return setting ? io::parse_number(setting->value) : std::nullopt;
+  return setting ? parse_number(setting->value) : std::nullopt;
 }
 
 Finding finding_of(const Course& course) { return Teller(course).tell(); }

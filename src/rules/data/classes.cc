@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "io/text.h"
+#include "base/text.h"
 #include "rules/data/defect.h"
 
 namespace whynan::rules {
@@ -38,7 +38,7 @@ void check_name(const std::string& name, const Expectations& expected, Defect de
                 std::vector<Defect>& defects) {
   if (expected.label_map.contains(name)) return;
   const auto similar = std::ranges::find_if(expected.label_map, [&](const auto& known) {
-    return io::lower_case(known.first) == io::lower_case(io::trimmed(name));
+    return lower_case(known.first) == lower_case(trimmed(name));
   });
   defect.rule = &kUnknownClass;
   defect.message = fmt::format("the class '{}' is not in {}, so its boxes are dropped", name,

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include <set>
 #include "evidence/expectations.h"
 #include "evidence/sample.h"
 #include "finding/finding.h"
@@ -44,6 +45,14 @@ void check_instances(const Sample& sample, const Expectations& expected,
 void check_image(const Sample& sample, const Expectations& expected, std::vector<Defect>& defects);
 
 std::vector<Defect> defects_of(const Sample& sample, const Expectations& expected);
+
+Place place_of(const std::string& file, const Sample& sample, const Defect& defect);
+Finding finding_for(const std::string& file, const Sample& sample, const Defect& defect);
+
+// More defects of one sort than this are no slip of the hand.
+inline constexpr std::int64_t kMostStrays = 7;
+// For the defects of one sort that a framework drops silently, once all are counted.
+Role role_of_dropped(const Finding& finding, const std::set<std::string>& classes_in_training);
 
 Finding nothing_to_learn(const std::string& file, std::int64_t records, std::int64_t boxes);
 

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
-#include "formats/image.h"
-#include "io/text.h"
+#include "base/text.h"
+#include "evidence/image.h"
 #include "rules/data/defect.h"
 
 namespace whynan::rules {
@@ -64,7 +64,7 @@ Correct the name or the stated format, or convert the image.
 namespace {
 
 void check_format(const Sample& sample, const Image& image, std::vector<Defect>& defects) {
-  const std::string_view format = formats::name_of(image.format);
+  const std::string_view format = name_of(image.format);
   const bool is_decodable = image.format != ImageFormat::kTiff &&
                             image.format != ImageFormat::kHeif &&
                             image.format != ImageFormat::kWebp;
@@ -78,11 +78,11 @@ void check_format(const Sample& sample, const Image& image, std::vector<Defect>&
              image.format == ImageFormat::kWebp ? Confidence::kLikely : Confidence::kProven});
     return;
   }
-  std::string stated = io::lower_case(sample.stated_format);
+  std::string stated = lower_case(sample.stated_format);
   if (stated.starts_with('.')) stated.erase(0, 1);
   if (stated == "jpg") stated = "jpeg";
   if (stated == "tif") stated = "tiff";
-  if (stated.empty() || stated == io::lower_case(format)) return;
+  if (stated.empty() || stated == lower_case(format)) return;
   defects.push_back(
       {.rule = &kMislabelledImage,
        .is_cause = false,

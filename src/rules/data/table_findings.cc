@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -13,10 +14,6 @@ namespace {
 constexpr std::int64_t kFewestForConstant = 5;
 // Above this, ids and timestamps that differ may be one double.
 constexpr double kLargestExact = 0x1p53;
-
-std::string counted(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 std::string listed(const std::vector<std::string>& texts) {
   std::string list;

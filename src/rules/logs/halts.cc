@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "evidence/meaning.h"
-#include "io/text.h"
 #include "rules/logs/logged_errors.h"
 
 namespace whynan::rules {
@@ -21,7 +21,7 @@ struct OpFault {
 // "linalgvectornorm", for "LinalgVectorNormBackward0"; "log", for "jit(log)".
 std::string plain_op(std::string_view name) {
   if (name.starts_with("jit(")) name = name.substr(4, name.find(')') - 4);
-  std::string op = io::lower_case(name.substr(0, name.find("Backward")));
+  std::string op = lower_case(name.substr(0, name.find("Backward")));
   std::erase(op, '_');
   return op;
 }
@@ -151,7 +151,7 @@ void explain_halt(const RunLog& log, const LoggedMessage& error, Finding& findin
 }
 
 std::optional<Finding> finding_for_named_origin(const RunLog& log, const LoggedMessage& error) {
-  const std::string name = io::lower_case(error.subject);
+  const std::string name = lower_case(error.subject);
   if (error.meaning == kNanSummary && contains_any(name, {"moving_variance", "moving_mean"})) {
     return running_statistics(log, error);
   }

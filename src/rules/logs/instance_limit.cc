@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "io/text.h"
+#include "base/text.h"
 #include "rules/logs/logged_errors.h"
 
 namespace whynan::rules {
@@ -16,7 +16,7 @@ constexpr std::int64_t kLargestSetting = 1'000'000;
 
 std::optional<std::int64_t> stated(const Setting* setting, const LoggedSetting* logged) {
   const auto value = setting  ? setting->number
-                     : logged ? io::parse_number(logged->value)
+                     : logged ? parse_number(logged->value)
                               : std::nullopt;
   if (!value || !std::isfinite(*value) || *value < 1 || *value > kLargestSetting) return {};
   return static_cast<std::int64_t>(*value);

@@ -7,8 +7,8 @@
 #include <array>
 #include <set>
 
+#include "base/text.h"
 #include "evidence/meaning.h"
-#include "io/text.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -150,7 +150,7 @@ std::set<std::int64_t> silent_ranks(const std::vector<const RunLog*>& logs) {
       }
     }
     const LoggedSetting* size = log->messages.setting("world_size");
-    const double stated = size ? io::parse_number(size->value).value_or(0) : 0;
+    const double stated = size ? parse_number(size->value).value_or(0) : 0;
     if (stated > 0 && stated <= kMostRanks) count = static_cast<std::int64_t>(stated);
   }
   std::set<std::int64_t> silent;
@@ -167,9 +167,9 @@ std::string gist_of(const LoggedMessage& error) {
   const Source& source = error.source;
   const auto length = static_cast<std::size_t>(source.end - source.begin);
   const std::string_view marked =
-      io::trimmed(std::string_view(source.text).substr(std::size_t(source.begin), length));
-  const std::string_view gist = marked.empty() ? io::trimmed(source.text) : marked;
-  return io::as_utf8(gist.size() <= kLongest ? gist : gist.substr(0, gist.rfind(' ', kLongest)));
+      trimmed(std::string_view(source.text).substr(std::size_t(source.begin), length));
+  const std::string_view gist = marked.empty() ? trimmed(source.text) : marked;
+  return std::string(gist.size() <= kLongest ? gist : gist.substr(0, gist.rfind(' ', kLongest)));
 }
 
 }  // namespace

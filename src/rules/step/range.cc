@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "base/text.h"
 #include "blame/ancestry.h"
 #include "rules/rule.h"
 #include "rules/wording.h"

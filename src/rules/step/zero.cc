@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/text.h"
 #include "numeric/dtype.h"
 #include "rules/rule.h"
 #include "rules/wording.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "base/text.h"
 #include "rules/rule_text.h"
 #include "rules/target/cut.h"
 #include "rules/target/equivalents.h"
@@ -88,10 +89,6 @@ std::vector<Gap> gaps_of(const TargetSurvey& survey) {
   return gaps;
 }
 
-std::string counted(std::int64_t nodes) {
-  return fmt::format("{} {}", nodes, nodes == 1 ? "node" : "nodes");
-}
-
 std::string listed(std::span<const std::string> names) {
   const auto shown = names.first(std::min(names.size(), kMostTensors));
   const std::size_t hidden = names.size() - shown.size();
@@ -130,12 +127,12 @@ void advise(Finding& finding, const TargetSurvey& survey, const Gap& gap, const 
   if (removes(tail, gap)) {
     propose(fmt::format(
         "cut the graph before it: end the model at {}, and do the last {} in the application",
-        listed(tail.tensors), counted(tail.nodes)));
+        listed(tail.tensors), counted(tail.nodes, "node")));
     finding.facts.emplace_back("cut_outputs", fmt::format("{}", fmt::join(tail.tensors, " ")));
   } else if (removes(head, gap)) {
     propose(fmt::format(
         "cut the graph after it: start the model at {}, and do the first {} in the application",
-        listed(head.tensors), counted(head.nodes)));
+        listed(head.tensors), counted(head.nodes, "node")));
     finding.facts.emplace_back("cut_inputs", fmt::format("{}", fmt::join(head.tensors, " ")));
   }
   if (const std::string_view advice = equivalent_of(node); !advice.empty()) {
@@ -153,7 +150,7 @@ Finding describe(const TargetSurvey& survey, const Gap& gap) {
   const std::string form = node.input_types.empty()
                                ? "in the form"
                                : fmt::format("for ({}),", fmt::join(node.input_types, ", "));
-  const std::string users = counted(count) + (count == 1 ? " uses" : " use");
+  const std::string users = counted(count, "node") + (count == 1 ? " uses" : " use");
 
   Finding finding{.rule = std::string(is_missing ? kMissingOp.id : kOpForm.id),
                   .confidence = Confidence::kProven};

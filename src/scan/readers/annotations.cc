@@ -1,3 +1,5 @@
+#include "scan/readers/annotations.h"
+
 #include <utility>
 
 #include "formats/annotations/box_list.h"
@@ -12,14 +14,7 @@ namespace {
 
 namespace annotations = formats::annotations;
 using annotations::File;
-using annotations::Mending;
 using annotations::Visit;
-
-File file_of(const Input& input) {
-  return {.path = input.path,
-          .open = [&input] { return input.open_text(); },
-          .idle_cores = input.idle_cores};
-}
 
 bool is_text(const Input& input) { return input.encoding || input.head.empty(); }
 
@@ -27,37 +22,27 @@ Visit checking(const Input& input, Results& results) {
   return [&](Sample& sample) { check_sample(input, sample, results); };
 }
 
-Mending mending(const Input& input, const Repairing& repairing) {
-  return {.plan = repairing.plan,
-          .log = [&](std::optional<std::int64_t> line, const std::string& change) {
-            repairing.log({.place = {.file = input.name, .line = line}, .text = change});
-          }};
-}
-
 // For the formats whose samples are counted as images.
 Reader reader_of(std::string format, bool (*recognises)(const Input&),
-                 std::int64_t (*read)(const File&, const Visit&),
-                 void (*repair)(const File&, const Mending&, io::Sink&)) {
-  return {
-      .format = std::move(format),
-      .items = "images",
-      .recognises = [=](const Input& input) { return is_text(input) && recognises(input); },
-      .scan =
-          [=](const Input& input, Results& results) {
-            results.items += read(file_of(input), checking(input, results));
-          },
-      .repair = [=](const Input& input, const Repairing& repairing,
-                    io::Sink& sink) { repair(file_of(input), mending(input, repairing), sink); }};
+                 std::int64_t (*read)(const File&, const Visit&)) {
+  return {.format = std::move(format),
+          .items = "images",
+          .recognises = [=](const Input& input) { return is_text(input) && recognises(input); },
+          .scan =
+              [=](const Input& input, Results& results) {
+                results.items += read(annotation_file(input), checking(input, results));
+              }};
 }
 
 bool is_coco(const Input& input) {
-  return is_text(input) && annotations::is_coco(input.text, file_of(input));
+  return is_text(input) && annotations::is_coco(input.text, annotation_file(input));
 }
-bool is_voc(const Input& input) { return annotations::is_voc(input.text, file_of(input)); }
+bool is_voc(const Input& input) { return annotations::is_voc(input.text, annotation_file(input)); }
 bool is_box_list(const Input& input) { return annotations::is_box_list(input.text); }
 
 bool is_yolo(const Input& input) {
-  return annotations::is_yolo(input.text, file_of(input), input.purpose == Purpose::kYoloLabels);
+  return annotations::is_yolo(input.text, annotation_file(input),
+                              input.purpose == Purpose::kYoloLabels);
 }
 
 void scan_coco(const Input& input, Results& results) {
@@ -66,7 +51,7 @@ void scan_coco(const Input& input, Results& results) {
     std::size_t first = 0;
     Results results;
   };
-  const File file = file_of(input);
+  const File file = annotation_file(input);
   const annotations::CocoIndex index = annotations::index_coco(file);
   std::size_t next = 0;
   const auto take = [&](Part& part) {
@@ -82,33 +67,24 @@ void scan_coco(const Input& input, Results& results) {
   results.boxes += std::ssize(index.orphans);
 }
 
-void repair_coco(const Input& input, const Repairing& repairing, io::Sink& sink) {
-  annotations::repair_coco(file_of(input), mending(input, repairing), sink);
-}
-
 void scan_box_list(const Input& input, Results& results) {
-  results.items += annotations::read_box_list(input.text, file_of(input), checking(input, results));
-}
-
-void repair_box_list(const Input& input, const Repairing& repairing, io::Sink& sink) {
-  annotations::repair_box_list(input.text, file_of(input), mending(input, repairing), sink);
+  results.items +=
+      annotations::read_box_list(input.text, annotation_file(input), checking(input, results));
 }
 
 }  // namespace
 
+File annotation_file(const Input& input) {
+  return {.path = input.path,
+          .open = [&input] { return input.open_text(); },
+          .idle_cores = input.idle_cores};
+}
+
 std::vector<Reader> annotation_readers() {
-  return {{.format = "COCO",
-           .items = "images",
-           .recognises = is_coco,
-           .scan = scan_coco,
-           .repair = repair_coco},
-          reader_of("Pascal VOC", is_voc, annotations::read_voc, annotations::repair_voc),
-          reader_of("YOLO labels", is_yolo, annotations::read_yolo, annotations::repair_yolo),
-          {.format = "box list",
-           .items = "rows",
-           .recognises = is_box_list,
-           .scan = scan_box_list,
-           .repair = repair_box_list}};
+  return {{.format = kCoco, .items = "images", .recognises = is_coco, .scan = scan_coco},
+          reader_of(kVoc, is_voc, annotations::read_voc),
+          reader_of(kYolo, is_yolo, annotations::read_yolo),
+          {.format = kBoxList, .items = "rows", .recognises = is_box_list, .scan = scan_box_list}};
 }
 
 }  // namespace whynan::scan

@@ -6,7 +6,6 @@
 #include "formats/pickle.h"
 #include "formats/pickled_arrays.h"
 #include "formats/zip.h"
-#include "repair/arrays.h"
 #include "rules/data/array_rules.h"
 #include "scan/array_scan.h"
 #include "scan/reader.h"
@@ -15,10 +14,6 @@ namespace whynan::scan {
 namespace {
 
 using Kind = io::ReadError::Kind;
-
-bool has_extension(const Input& input, std::initializer_list<std::string_view> extensions) {
-  return std::ranges::count(extensions, io::lower_case(input.path.extension().string())) > 0;
-}
 
 formats::Reopen opener(const Input& input) {
   return [&input] { return input.open(); };
@@ -40,7 +35,7 @@ void scan_npy(const Input& input, Results& results) {
 
 bool is_npz(const Input& input) {
   return formats::is_zip(input.head) && (formats::first_zip_member(input.head).ends_with(".npy") ||
-                                         has_extension(input, {".npz"}));
+                                         has_extension(input.path, {".npz"}));
 }
 
 void scan_npz(const Input& input, Results& results) {
@@ -68,7 +63,7 @@ void scan_npz(const Input& input, Results& results) {
 bool is_torch(const Input& input) {
   return formats::is_legacy_torch(input.head) ||
          formats::first_zip_member(input.head).ends_with("/data.pkl") ||
-         (formats::is_zip(input.head) && has_extension(input, {".pt", ".pth"}));
+         (formats::is_zip(input.head) && has_extension(input.path, {".pt", ".pth"}));
 }
 
 void scan_torch(const Input& input, Results& results) {
@@ -103,29 +98,22 @@ void decline_hdf5(const Input&, Results&) {
 
 // The content is none of the above, though the name promises it.
 bool is_named_as_arrays(const Input& input) {
-  return has_extension(input, {".npy", ".npz", ".pt", ".pkl", ".pickle"}) &&
+  return has_extension(input.path, {".npy", ".npz", ".pt", ".pkl", ".pickle"}) &&
          (!input.encoding || input.head.size() < 8 || input.head.starts_with("version https://") ||
           input.head.find_first_of("<(c") == 0);
 }
 
 void explain_content(const Input& input, Results&) {
   const std::string_view head = input.head;
-  if (head.empty()) throw io::ReadError(Kind::kTruncated, "the file is empty");
+  require_downloaded(input);
   if (formats::kNpyMagic.starts_with(head) || head.size() < 4) {
     throw io::ReadError(Kind::kTruncated, "the file ends within its first bytes");
   }
-  if (head.starts_with("version https://git-lfs")) {
-    throw io::ReadError(Kind::kCorrupt,
-                        "it is a Git LFS pointer, not the data: run `git lfs pull`");
-  }
-  if (input.encoding && head.starts_with('<')) {
-    throw io::ReadError(Kind::kCorrupt, "it is a web page, as a failed download leaves");
-  }
-  if (has_extension(input, {".npz", ".pt"})) {
+  if (has_extension(input.path, {".npz", ".pt"})) {
     throw io::ReadError(Kind::kCorrupt, "it begins as neither a zip archive nor a pickle");
   }
   throw io::ReadError(Kind::kUnchecked,
-                      has_extension(input, {".npy"})
+                      has_extension(input.path, {".npy"})
                           ? "it has no .npy header: np.load fails on it, though np.memmap may not"
                           : "it is no pickle of protocol 2 to 5, plain or in gzip or zlib");
 }
@@ -133,9 +121,9 @@ void explain_content(const Input& input, Results&) {
 }  // namespace
 
 std::vector<Reader> array_readers() {
-  return {{"NumPy .npy", "arrays", is_npy, scan_npy, repair_npy},
+  return {{kNpy, "arrays", is_npy, scan_npy},
           {"PyTorch", "tensors", is_torch, scan_torch},
-          {"NumPy .npz", "arrays", is_npz, scan_npz, repair_npz},
+          {kNpz, "arrays", is_npz, scan_npz},
           {"pickle", "arrays", is_pickle, scan_pickle},
           {"HDF5", "arrays", is_hdf5, decline_hdf5},
           {"array file", "arrays", is_named_as_arrays, explain_content}};

@@ -33,10 +33,6 @@ constexpr std::size_t kMostListedMembers = 2000;
 
 bool is_plain(const Input& input) { return input.compression == io::Compression::kNone; }
 
-bool has_extension(const Input& input, rules::NameList extensions) {
-  return rules::is_among(io::lower_case(input.path.extension().native()), extensions);
-}
-
 // The sinks count the bytes.
 io::SourcePtr open_uncounted(const Input& input) {
   return io::decompressed(io::open_file(input.path), input.compression);
@@ -44,14 +40,14 @@ io::SourcePtr open_uncounted(const Input& input) {
 
 bool head_names_weights(const Input& input) {
   return std::ranges::any_of(
-      rules::NameList{"state_dict", "param_groups", ".weight", ".bias", "kernel", "_parameters"},
+      Names{"state_dict", "param_groups", ".weight", ".bias", "kernel", "_parameters"},
       [&](std::string_view word) { return input.head.find(word) != std::string::npos; });
 }
 
 bool is_named_as_checkpoint(const Input& input) {
   const std::string place = input.path.parent_path().filename() / input.path.filename() / "";
-  return has_extension(input, {".ckpt", ".pth", ".safetensors", ".keras", ".onnx"}) ||
-         (has_extension(input, {".pt", ".npz", ".bin", ".tar", ".h5", ".hdf5"}) &&
+  return has_extension(input.path, {".ckpt", ".pth", ".safetensors", ".keras", ".onnx"}) ||
+         (has_extension(input.path, {".pt", ".npz", ".bin", ".tar", ".h5", ".hdf5"}) &&
           rules::TensorName(place).path_has({"ckpt", "ckpts", "checkpoint", "checkpoints", "epoch",
                                              "step", "iter", "model", "weights", "last", "best"}));
 }
@@ -85,7 +81,7 @@ bool is_torch_checkpoint(const Input& input) {
   const std::string_view first = formats::first_zip_member(input.head);
   const bool is_torch =
       first.ends_with("/data.pkl") || first.find("/data/") != first.npos ||
-      (formats::is_zip(input.head) && has_extension(input, {".pt", ".pth", ".ckpt"}));
+      (formats::is_zip(input.head) && has_extension(input.path, {".pt", ".pth", ".ckpt"}));
   return is_torch && is_plain(input) && lists_weights(input, [&](CheckpointScan& listing) {
            formats::ZipArchive archive(input.path);
            for (const formats::ZipMember& member : archive.members()) {
@@ -237,7 +233,7 @@ bool has_data_shard(const fs::path& index) {
 
 bool is_bundle_index(const Input& input) {
   return (is_plain(input) && formats::starts_as_bundle_index(input.head)) ||
-         (has_extension(input, {".index"}) && has_data_shard(input.path));
+         (has_extension(input.path, {".index"}) && has_data_shard(input.path));
 }
 
 void scan_bundle(const Input& input, Results& results) {
@@ -262,7 +258,7 @@ void scan_bundle(const Input& input, Results& results) {
 
 // One shard stands for the folder; or each does, to report that this one is missing.
 bool is_distributed(const Input& input) {
-  return has_extension(input, {".distcp"}) &&
+  return has_extension(input.path, {".distcp"}) &&
          (input.path.filename() == formats::kFirstDistributedShard ||
           rest_of_checkpoint(input.path).empty());
 }
@@ -285,7 +281,7 @@ bool is_companion(const Input& input) {
   if (is_list_of_saves || (input.path.filename() == "fingerprint.pb" && !input.is_named))
     return true;
   return formats::index_of_data_shard(input.path) ||
-         ((has_extension(input, {".meta", ".data", ".onnx_data", ".distcp"}) ||
+         ((has_extension(input.path, {".meta", ".data", ".onnx_data", ".distcp"}) ||
            input.path.filename() == ".metadata") &&
           !rest_of_checkpoint(input.path).empty());
 }
@@ -329,7 +325,7 @@ void scan_onnx(const Input& input, Results& results) {
 
 bool is_keras(const Input& input) {
   return is_plain(input) && formats::is_zip(input.head) &&
-         (has_extension(input, {".keras"}) ||
+         (has_extension(input.path, {".keras"}) ||
           (formats::first_zip_member(input.head) == "metadata.json" &&
            input.head.find("keras_version") != std::string::npos));
 }
@@ -354,23 +350,16 @@ bool is_unreadable_checkpoint(const Input& input) {
   const bool is_placeholder =
       head.starts_with("version https://git-lfs") || (input.encoding && head.starts_with('<'));
   const bool is_blank =
-      head.find_first_not_of('\0') == head.npos && !has_extension(input, {".bin"});
+      head.find_first_not_of('\0') == head.npos && !has_extension(input.path, {".bin"});
   return is_placeholder || is_blank || (head.size() < 32 && !input.encoding) ||
-         has_extension(input, {".safetensors", ".onnx"});
+         has_extension(input.path, {".safetensors", ".onnx"});
 }
 
 void explain_content(const Input& input, Results& results) {
   CheckpointScan scan(input, &results);
   scan.run([&] {
     const std::string_view head = input.head;
-    if (head.empty()) throw io::ReadError(Kind::kTruncated, "the file is empty");
-    if (head.starts_with("version https://git-lfs")) {
-      throw io::ReadError(Kind::kCorrupt,
-                          "it is a Git LFS pointer, not the data: run `git lfs pull`");
-    }
-    if (input.encoding && head.starts_with('<')) {
-      throw io::ReadError(Kind::kCorrupt, "it is a web page, as a failed download leaves");
-    }
+    require_downloaded(input);
     if (head.size() < 32) throw io::ReadError(Kind::kTruncated, "it ends within its first bytes");
     if (head.find_first_not_of('\0') == head.npos) {
       throw io::ReadError(Kind::kCorrupt, "it begins with zeros, as a write that was lost leaves");

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "base/text.h"
 #include "formats/class_mask.h"
 #include "formats/image.h"
 #include "formats/pixels.h"
@@ -21,12 +22,12 @@ namespace {
 namespace fs = std::filesystem;
 
 bool mentions(const fs::path& name, std::initializer_list<std::string_view> words) {
-  const std::string text = io::lower_case(name.string());
+  const std::string text = lower_case(name.string());
   return std::ranges::any_of(words, [&](auto word) { return text.find(word) != text.npos; });
 }
 
 bool names_masks(const fs::path& folder) {
-  const std::string name = io::lower_case(folder.filename().string());
+  const std::string name = lower_case(folder.filename().string());
   return mentions(name, {"mask", "label", "annot", "segment", "ann_dir", "truth", "gtfine"}) ||
          name == "gt" || name == "seg" || name.starts_with("gt_") || name.ends_with("_gt");
 }
@@ -60,7 +61,7 @@ void scan_mask(const Input& input, Image& image, Results& results) {
   if (!image.damage.empty() || is_other_map(input.path)) return;
   if (!formats::can_decode(image.format)) {
     results.skipped.push_back(
-        {.what = fmt::format("the values of the {} masks in {}", formats::name_of(image.format),
+        {.what = fmt::format("the values of the {} masks in {}", name_of(image.format),
                              io::shown(input.path.parent_path())),
          .why = "only PNG and JPEG are decoded",
          .unchecked = true});

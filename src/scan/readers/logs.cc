@@ -1,3 +1,4 @@
+#include "base/text.h"
 #include "evidence/settings.h"
 #include "formats/logs/messages.h"
 #include "scan/log_results.h"
@@ -23,8 +24,8 @@ bool tells_of_a_run_later(const Input& input) {
 
 bool is_log(const Input& input) {
   if (!input.encoding || input.text.empty()) return false;
-  const std::string name = io::lower_case(input.path.filename().native());
-  const std::string ending = io::lower_case(input.path.extension().native());
+  const std::string name = lower_case(input.path.filename().native());
+  const std::string ending = lower_case(input.path.extension().native());
   const bool has_log_name = is_one_of(ending, {".log", ".out", ".err"}) ||
                             contains_any(name, {".log.", "log.txt", "stdout", "stderr"});
   // A folder's code and notes quote errors that no run has had.

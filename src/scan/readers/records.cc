@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
+#include "base/text.h"
 #include "formats/class_mask.h"
 #include "formats/example_sample.h"
 #include "formats/image.h"
@@ -12,8 +12,8 @@
 #include "rules/data/features.h"
 #include "rules/data/mask_values.h"
 #include "rules/data/pixels.h"
-#include "rules/wording.h"
 #include "scan/reader.h"
+#include "scan/record_survey.h"
 
 namespace whynan::scan {
 namespace {
@@ -38,7 +38,7 @@ bool remove_shard_suffix(std::string& name) {
 bool is_named_like_records(const std::filesystem::path& path) {
   constexpr std::array kExtensions{".tfrecord"sv, ".tfrecords"sv, ".tfrec"sv, ".record"sv,
                                    ".records"sv};
-  std::string name = io::lower_case(path.filename().string());
+  std::string name = lower_case(path.filename().string());
   if (name.ends_with(".gz")) name.resize(name.size() - 3);
   if (remove_shard_suffix(name) && name.find('.') == std::string::npos) return true;
   return std::ranges::any_of(kExtensions, [&](auto ending) { return name.ends_with(ending); });
@@ -51,58 +51,6 @@ bool holds_records(const Input& input) {
   // Text can be sharded too.
   const bool is_sharded_text = !input.text.empty() && !input.path.has_extension();
   return is_named_like_records(input.path) && !is_sharded_text;
-}
-
-formats::RecordReader records_of(const Input& input) {
-  return formats::RecordReader(input.open(), input.compression != io::Compression::kNone);
-}
-
-// What can be judged only once the whole file has been seen.
-struct Survey {
-  // Keys can differ from record to record.
-  static constexpr std::size_t kMostKeys = 10'000;
-
-  std::map<std::string, FeatureProfile, std::less<>> profiles{};
-  bool has_more_keys = false;
-  std::int64_t examples = 0;
-  std::int64_t others = 0;
-
-  void add(const Record& record, const std::optional<Example>& example);
-  // Records may hold any bytes, but a reader that parses Examples stops at one that does not.
-  bool needs_examples(const Input& input) const {
-    return examples > others || formats::reads_records(input.expected->trainer);
-  }
-};
-
-// The features whose numbers no rule for samples looks at.
-template <typename Visit>
-void for_each_numeric(const Example& example, Visit visit) {
-  const bool has_boxes = example.find("image/object/bbox/xmin") != nullptr;
-  for (const auto* features : {&example.features, &example.sequences}) {
-    for (const Feature& feature : *features) {
-      if (feature.floats.empty() && feature.ints.empty()) continue;
-      if (!has_boxes || !formats::is_sample_key(feature.key)) visit(feature);
-    }
-  }
-}
-
-void Survey::add(const Record& record, const std::optional<Example>& example) {
-  ++(example ? examples : others);
-  if (!example) return;
-  for_each_numeric(*example, [&](const Feature& feature) {
-    auto found = profiles.find(feature.key);
-    if (found == profiles.end()) {
-      has_more_keys = profiles.size() >= kMostKeys;
-      if (has_more_keys) return;
-      found = profiles.try_emplace(std::string(feature.key)).first;
-    }
-    found->second.add(record.index, feature.floats);
-    found->second.add(record.index, feature.ints);
-  });
-}
-
-Place place_of(const Input& input, const Record& record, std::string_view key = {}) {
-  return {.file = input.name, .record = record.index, .field = io::as_utf8(key)};
 }
 
 io::ReadError not_an_example(const Record& record) {
@@ -128,7 +76,7 @@ void check_class_mask(const Input& input, const Record& record, const Example& e
 
 bool is_for_training(const Input& input) {
   if (input.purpose != Purpose::kUnknown) return input.purpose == Purpose::kTraining;
-  return io::lower_case(input.path.filename().string()).find("train") != std::string::npos;
+  return lower_case(input.path.filename().string()).find("train") != std::string::npos;
 }
 
 void check_instance_masks(const Input& input, const Record& record, const Example& example,
@@ -184,7 +132,7 @@ void scan_records(const Input& input, Results& results) {
     const bool is_gzip = input.compression == io::Compression::kGzip;
     add(rules::check_compressed_records(input.name, is_gzip, trainer), results);
   }
-  Survey survey;
+  RecordSurvey survey;
   Results unless_other_data;
   formats::RecordReader reader = records_of(input);
   // Each later batch starts from what the first has shown about the file's images.
@@ -221,98 +169,15 @@ void scan_records(const Input& input, Results& results) {
   }
   if (survey.has_more_keys) {
     results.skipped.push_back({"the magnitudes of some features in " + input.name,
-                               fmt::format("it has over {} keys", Survey::kMostKeys), true});
-  }
-}
-
-class Mender {
- public:
-  Mender(const Input& input, const Repairing& repairing)
-      : input_(input), repairing_(repairing), samples_(input.expected->trainer, input.is_deep) {
-    Survey survey;
-    formats::RecordReader reader = records_of(input);
-    while (const std::optional<Record> record = reader.next()) {
-      if (!record->damage) survey.add(*record, formats::parse_example(record->data));
-    }
-    needs_examples_ = survey.needs_examples(input);
-    for (const auto& [key, profile] : survey.profiles) {
-      harmful_[key] = rules::harmful_values(profile);
-    }
-  }
-
-  // The data to write in its place. None if it is dropped.
-  std::optional<std::string> mend(const Record& record) {
-    if (record.damage) return drop(record, record.damage->what());
-    std::optional<Example> example = formats::parse_example(record.data);
-    if (!example && needs_examples_) return drop(record, "it is not an Example");
-    if (!example) return std::string(record.data);
-    if (const std::string harm = harm_in(*example); !harm.empty()) return drop(record, harm);
-
-    const bool has_new_id =
-        input_.expected->trainer == Trainer::kTao && formats::clear_text_source_id(*example);
-    if (has_new_id) log(record, "emptied `image/source_id`, which was no number");
-    std::optional<Sample> sample = samples_.read(*example);
-    if (!sample) return has_new_id ? formats::serialise(*example) : std::string(record.data);
-    sample->record = record.index;
-    for (const Flaw& flaw : sample->flaws) {
-      if (!flaw.box) return drop(record, flaw.message);
-    }
-    const SampleEdit edit = repairing_.plan(*sample);
-    if (edit.drops_sample) return {};
-    if (edit.is_empty() && !has_new_id) return std::string(record.data);
-    if (!formats::apply_edit(edit, *sample, *example)) return drop(record, "it has no class left");
-    return formats::serialise(*example);
-  }
-
- private:
-  void log(const Record& record, const std::string& text) const {
-    repairing_.log({place_of(input_, record), text});
-  }
-
-  std::nullopt_t drop(const Record& record, const std::string& why) const {
-    log(record, "dropped the record: " + why);
-    return std::nullopt;
-  }
-
-  std::string harm_in(const Example& example) const {
-    const rules::HarmfulValues only_non_finite;
-    std::string harm;
-    for_each_numeric(example, [&](const Feature& feature) {
-      const auto found = harmful_.find(feature.key);
-      const auto& harmful = found == harmful_.end() ? only_non_finite : found->second;
-      const auto look_at = [&](double value) {
-        if (!harm.empty() || !harmful.contains(value)) return;
-        harm = fmt::format("`{}` holds {}", io::as_utf8(feature.key), rules::number(value));
-      };
-      for (const float value : feature.floats) look_at(value);
-      for (const std::int64_t value : feature.ints) look_at(static_cast<double>(value));
-    });
-    return harm;
-  }
-
-  const Input& input_;
-  const Repairing& repairing_;
-  formats::SampleReader samples_;
-  bool needs_examples_ = false;
-  std::map<std::string, rules::HarmfulValues, std::less<>> harmful_;
-};
-
-void repair_records(const Input& input, const Repairing& repairing, io::Sink& sink) {
-  Mender mender(input, repairing);
-  formats::RecordReader reader = records_of(input);
-  while (const std::optional<Record> record = reader.next()) {
-    if (const auto data = mender.mend(*record)) formats::write_record(*data, sink);
+                               fmt::format("it has over {} keys", RecordSurvey::kMostKeys), true});
   }
 }
 
 }  // namespace
 
 std::vector<Reader> record_readers() {
-  return {{.format = "TFRecord",
-           .items = "records",
-           .recognises = holds_records,
-           .scan = scan_records,
-           .repair = repair_records}};
+  return {
+      {.format = kTfRecord, .items = "records", .recognises = holds_records, .scan = scan_records}};
 }
 
 }  // namespace whynan::scan

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "capsule/file.h"
+#include "output/marks.h"
 #include "report/json.h"
 #include "scan/discover.h"
 
@@ -24,7 +25,7 @@ void read_capsule(const Input& input, Results& results) {
   results.skipped = std::move(report.skipped);
 }
 
-bool is_json_report(const Input& input) { return report::is_json_report(input.text); }
+bool is_json_report(const Input& input) { return output::is_json_report(input.text); }
 
 void read_json_report(const Input& input, Results& results) try {
   ReportData report = report::from_json(io::read_all(*input.open_text()));

@@ -16,7 +16,7 @@ void decline_parquet(const Input& /*input*/, Results& /*results*/) {
 
 std::vector<Reader> table_readers() {
   return {{"Parquet", "rows", is_parquet, decline_parquet},
-          {"table", "rows", is_csv_table, scan_csv_table, repair_csv_table}};
+          {kTable, "rows", is_csv_table, scan_csv_table}};
 }
 
 }  // namespace whynan::scan

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 
 #include "../scan_support.h"
+#include "repair/configs.h"
 
 namespace whynan::testing {
 namespace {
@@ -247,7 +248,7 @@ TEST_F(Configs, TheRepairRaisesOrInsertsTheInstanceLimit) {
     const scan::Config config = scanned("spec.txt", "maskrcnn_config {}\ndata_config {" + fields);
     const scan::Results data{.most_instances = most};
     StringSink sink;
-    scan::repair_config(
+    repair::repair_config(
         input, config, {{&input, &data}}, [](const auto&) { return std::nullopt; },
         [](const auto&) {}, sink);
     return sink.text.substr(sink.text.rfind('{') + 1);
@@ -263,7 +264,7 @@ TEST_F(Configs, TheRepairCountsTheBackgroundForTao) {
   for (const auto& [highest, count] : {std::pair(1, "2"), std::pair(2, "3"), std::pair(99, "2")}) {
     const scan::Results data{.highest_class = highest};
     StringSink sink;
-    scan::repair_config(
+    repair::repair_config(
         input, config, {{&input, &data}}, [](const auto&) { return std::nullopt; },
         [](const auto&) {}, sink);
     EXPECT_THAT(sink.text, HasSubstr(std::string("num_classes: ") + count));

@@ -39,7 +39,7 @@ TEST(Images, EachFormatIsToldByContentAndIsDamagedWhenCutAnywhere) {
   images.emplace_back(ImageFormat::kJpeg, jpeg_picture());
   images.emplace_back(ImageFormat::kPng, png_picture({1, 2, 3}));
   for (const auto& [format, bytes] : images) {
-    SCOPED_TRACE(formats::name_of(format));
+    SCOPED_TRACE(name_of(format));
     EXPECT_EQ(inspect_image(bytes, true).format, format);
     EXPECT_EQ(inspect_image(bytes, true).damage, "");
     for (std::size_t size = 0; size < bytes.size(); ++size) {
