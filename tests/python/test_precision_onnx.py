@@ -105,6 +105,34 @@ def test_a_fault_is_named_and_its_repair_holds_on_other_inputs(middle, rule, nod
     assert sorted(os.listdir()) == ["fixed.onnx", model]
 
 
+def test_an_input_beyond_the_range_is_blamed_on_the_input():
+    net = Net()
+    model = net.save(net.op("Mul", net.input("x", ["batch", 16]), 1e-3))
+    report = whynan.precision(model, features(scale=1e5))
+    assert_finding(report, "overflow/input-out-of-range", tensor="x")
+    assert_healthy(whynan.precision(model, features(scale=1e3)))
+
+
+def test_a_sum_that_only_a_device_might_overflow_is_a_warning():
+    net = Net()
+    model = net.save(net.op("ReduceMean", net.input("x", ["batch", 16]), [-1], name="mean"))
+    report = whynan.precision(model, features() + 5000)
+    assert assert_finding(report, "overflow/hidden-sum", node="mean")["role"] == "warning"
+    assert not whynan.precision(model, features() + 500).findings
+
+
+def test_many_small_losses_are_an_accumulated_error():
+    def adding(times):
+        net = Net()
+        x = net.input("x", ["batch", 16])
+        for _ in range(times):
+            x = net.op("Add", x, 4e-4)  # Less than half a step of float16 at 1.
+        return whynan.precision(net.save(x), np.ones((2, 16), np.float32))
+
+    assert_finding(adding(200), "rounding/accumulated-error")
+    assert_healthy(adding(3))
+
+
 def test_every_cause_is_named_though_the_first_hides_the_rest():
     def three_faults(net, x):
         x = net.layers(multiplied_mask(net, x), 1)

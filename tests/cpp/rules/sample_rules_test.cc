@@ -129,6 +129,33 @@ TEST(SampleImages, TheStatedSizeIsComparedAfterTheExifTurn) {
   EXPECT_EQ(edit_for(sample).size, (std::pair<std::int64_t, std::int64_t>{320, 240}));
 }
 
+TEST(SampleImages, AMissingOneIsACauseUnlessTheTrainerStartsFromTheImages) {
+  Sample sample = sample_with(Layout::kCoco, {1, 1, 9, 9});
+  sample.image_paths = {"a.jpg"};
+  EXPECT_THAT(verdicts(sample), ElementsAre("cause file/missing-image"));
+  sample.image = Image{.format = ImageFormat::kJpeg, .width = 640, .height = 480};
+  EXPECT_THAT(verdicts(sample), IsEmpty());
+  EXPECT_THAT(verdicts({.layout = Layout::kYolo, .image_paths = {"a.jpg"}}),
+              ElementsAre("warning file/missing-image"));
+}
+
+TEST(SampleImages, ATiffIsUnsupportedOnlyInARecord) {
+  const Image tiff{.format = ImageFormat::kTiff, .width = 640, .height = 480};
+  Sample sample = sample_with(Layout::kRecords, {0.1, 0.1, 0.5, 0.5});
+  sample.image = tiff;
+  EXPECT_THAT(verdicts(sample), ElementsAre("cause file/unsupported-image"));
+  EXPECT_TRUE(edit_for(sample).drops_sample);
+  sample = sample_with(Layout::kCoco, {1, 1, 9, 9});
+  sample.image = tiff;
+  EXPECT_THAT(verdicts(sample), IsEmpty());
+}
+
+TEST(SampleKeys, OnlyTaoRequiresThemAll) {
+  const Sample sample{.absent_keys = {"image/source_id"}};
+  EXPECT_THAT(verdicts(sample, {.trainer = Trainer::kTao}), ElementsAre("cause file/missing-key"));
+  EXPECT_THAT(verdicts(sample, {.trainer = Trainer::kObjectDetectionApi}), IsEmpty());
+}
+
 TEST(Lists, AnEmptyOptionalListIsNoMismatch) {
   Sample sample{.list_lengths = {{"bbox/xmin", 3}, {"mask", 0}, {"class/label", 3}}};
   EXPECT_THAT(verdicts(sample), IsEmpty());
