@@ -6,13 +6,14 @@
 #include <span>
 #include <vector>
 
+#include "evidence/thresholds.h"
+
 namespace whynan::blame {
 namespace {
 
 // Entries this recent are never thinned out of a history.
 constexpr std::size_t kRecent = History::kCapacity / 2;
-constexpr double kNoise = 3;      // A loss may wander by this factor and still be in line.
-constexpr double kRunaway = 300;  // Weights that grow by this factor leave no doubt.
+constexpr double kNoise = 3;  // A loss may wander by this factor and still be in line.
 constexpr std::int64_t kSudden = 3;
 
 template <class Entry>
@@ -118,7 +119,8 @@ std::optional<Growth> growth_in(const History& history) {
   const double loss_factor = losses ? losses->factor : 1;
   const double weight_factor = weights ? weights->factor : 1;
 
-  const bool is_runaway = weight_factor >= kRunaway || (!weights && loss_factor >= 1e6);
+  const bool is_runaway = weight_factor >= thresholds::kRunawayWeights ||
+                          (!weights && loss_factor >= thresholds::kRunawayLoss);
   const bool was_sudden = weights && weighings.back().step - weighings.front().step <= kSudden;
   const bool diverged = is_runaway || (weight_factor >= kNoise && was_sudden) ||
                         (weight_factor >= kNoise && loss_factor >= kNoise) ||

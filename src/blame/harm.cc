@@ -1,11 +1,11 @@
 #include "blame/harm.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <string>
 
 #include "blame/ancestry.h"
+#include "evidence/error_words.h"
 #include "numeric/dtype.h"
 
 namespace whynan::blame {
@@ -87,21 +87,6 @@ std::vector<Origin> behind_check(const Trace& trace, const std::string& error) {
 }
 
 }  // namespace
-
-bool sounds_numeric(const std::string& error) {
-  std::string words = " ";
-  for (const char letter : error) {
-    const auto byte = static_cast<unsigned char>(letter);
-    words += std::isalnum(byte) ? static_cast<char>(std::tolower(byte)) : ' ';
-  }
-  words += ' ';
-  return std::ranges::any_of(
-      std::initializer_list<const char*>{
-          " nan ", " nans ", " inf ", " infs ", "finite ", " infinity ", " floatingpointerror ",
-          " overflow ", " between 0 and 1 ", " constraint ", " the support ",
-          " probability tensor ", " multinomial distribution ", " diverged "},
-      [&](const char* word) { return contains(words, word); });
-}
 
 std::vector<Origin> origins_of_harm(const Trace& trace, const Sighting& sighting) {
   if (sighting.harm == Harm::kEvaluation) {

@@ -4,17 +4,12 @@
 #include <cmath>
 
 #include "blame/ancestry.h"
+#include "evidence/thresholds.h"
 #include "numeric/dtype.h"
 #include "numeric/sentinel.h"
 
 namespace whynan::blame {
 namespace {
-
-// How far above the median sample's peak a value must be; a known sentinel needs less.
-constexpr double kOutlierRatio = 1000;
-constexpr double kSentinelRatio = 4;
-// No measurement is this large, even when there is no other sample to compare it with.
-constexpr double kAbsurd = 1e18;
 
 std::optional<ValueId> largest_input(const Trace& trace, const Op& op) {
   std::optional<ValueId> largest;
@@ -33,7 +28,7 @@ std::optional<Outlier> outlier_in(const Value& value, ValueId id) {
   Outlier outlier{.value = id, .element = value.extreme()};
   outlier.is_sentinel = is_sentinel(outlier.element);
   if (value.row) outlier.rows = {*value.row};
-  const bool is_absurd = value.peak() >= kAbsurd;
+  const bool is_absurd = value.peak() >= thresholds::kAbsurdInput;
 
   std::vector<double> peaks = value.row_peaks;
   std::erase(peaks, 0.0);
@@ -42,7 +37,8 @@ std::optional<Outlier> outlier_in(const Value& value, ValueId id) {
   }
   std::ranges::sort(peaks);
   const double usual = peaks[(peaks.size() - 1) / 2];
-  const double threshold = usual * (outlier.is_sentinel ? kSentinelRatio : kOutlierRatio);
+  const double threshold =
+      usual * (outlier.is_sentinel ? thresholds::kSentinelGap : thresholds::kOutlierGap);
   const bool stands_out = value.peak() > threshold;
   const bool is_sure_code = outlier.is_sentinel && outlier.element < 0;
   if (!stands_out && !is_absurd && !is_sure_code) return {};

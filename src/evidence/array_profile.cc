@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "evidence/thresholds.h"
 #include "numeric/dtype.h"
 #include "numeric/element.h"
 #include "numeric/sentinel.h"
@@ -31,6 +32,14 @@ bool is_ignored(const ClassRange& classes, double value) {
                              [&](std::int64_t id) { return static_cast<double>(id) == value; });
 }
 
+// Whether floats up to `peak` are too small to be outliers, or too close above the ordinary ones.
+// The second spares data of 16 bits a look at each value.
+bool are_ordinary(double peak, const Lane& lane) {
+  constexpr double kAbove16Bits = 1e5;
+  return peak < thresholds::kSmallestOutlier ||
+         peak < std::min(kAbove16Bits, thresholds::kNarrowOutlierGap * lane.ordinary.peak());
+}
+
 }  // namespace
 
 void Spread::add(const Spread& other) {
@@ -43,11 +52,13 @@ double Spread::peak() const { return count == 0 ? 0 : std::max(-min, max); }
 
 void Occurrences::add(const Spot& spot) {
   spread.add({1, spot.value, spot.value});
+  least_magnitude = std::min(least_magnitude, std::abs(spot.value));
   keep(spot);
 }
 
 void Occurrences::add(const Occurrences& other) {
   spread.add(other.spread);
+  least_magnitude = std::min(least_magnitude, other.least_magnitude);
   for (const Spot& spot : other.spots) keep(spot);
 }
 
@@ -66,6 +77,15 @@ Spread Lane::without_codes() const {
   Spread all = ordinary;
   for (const auto& [power, values] : large) all.add(values.spread);
   return all;
+}
+
+std::vector<Extent> Lane::by_magnitude() const {
+  std::vector<Extent> groups{{ordinary.count - zeros, ordinary.min, ordinary.max, least_magnitude}};
+  for (const auto& [power, values] : large) {
+    const Spread& spread = values.spread;
+    groups.push_back({spread.count, spread.min, spread.max, values.least_magnitude});
+  }
+  return groups;
 }
 
 std::size_t ArrayProfile::lane_of(std::int64_t value) const {
@@ -115,11 +135,15 @@ void ArrayProfiler::add_stretch(const Stretch& stretch) {
   const Spread spread{found.count, found.min, found.max};
   const bool has_codes = is_sentinel(found.min) || is_sentinel(found.max);
   const auto& classes = profile_.classes;
-  if (found.first_bad >= 0 || has_codes || (is_float(dtype) && spread.peak() >= Lane::kLarge) ||
+  Lane& lane = profile_.lanes[profile_.lane_of(stretch.first)];
+  if (found.first_bad >= 0 || has_codes ||
+      (is_float(dtype) && !are_ordinary(spread.peak(), lane)) ||
       (classes && !(is_within(*classes, found.min) && is_within(*classes, found.max)))) {
     sort_values(stretch, has_codes);
   } else {
-    profile_.lanes[profile_.lane_of(stretch.first)].ordinary.add(spread);
+    lane.ordinary.add(spread);
+    lane.zeros += found.zeros;
+    lane.least_magnitude = std::fmin(lane.least_magnitude, found.min_nonzero_abs);
   }
 }
 
@@ -141,10 +165,12 @@ void ArrayProfiler::sort_values(const Stretch& stretch, bool has_codes) {
     } else if (has_codes && is_sentinel(value) &&
                (lane.codes.size() < kMostCodes || lane.codes.contains(value))) {
       sort = &lane.codes[value];
-    } else if (has_floats && std::abs(value) >= Lane::kLarge) {
-      sort = &lane.large[std::ilogb(value) / 4];
+    } else if (has_floats && std::abs(value) >= thresholds::kSmallestOutlier) {
+      sort = &lane.large[std::ilogb(value) / 2];
     } else {
       lane.ordinary.add({1, value, value});
+      if (value == 0) ++lane.zeros;
+      if (value != 0) lane.least_magnitude = std::min(lane.least_magnitude, std::abs(value));
       continue;
     }
     sort->add(Occurrences::Spot{info.row_of(stretch.first + at), stretch.first + at, value});

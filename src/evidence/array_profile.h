@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "evidence/array.h"
+#include "evidence/column.h"
 
 namespace whynan {
 
@@ -33,6 +34,7 @@ struct Occurrences {
   };
 
   Spread spread{};
+  double least_magnitude = std::numeric_limits<double>::infinity();
   std::vector<Spot> spots{};  // By row.
 
   void add(const Spot& spot);
@@ -44,14 +46,16 @@ struct Occurrences {
 
 // The finite values that share a scale: a column of a table, or else the whole array.
 struct Lane {
-  // Floats from here on are kept by their size, so that a gap below the largest can be seen.
-  static constexpr double kLarge = 1e5;
-
-  Spread ordinary{};
-  std::map<int, Occurrences> large{};     // By the power of 16.
+  Spread ordinary{};       // Those that cannot be outliers, and all integers.
+  std::int64_t zeros = 0;  // Among them.
+  double least_magnitude = std::numeric_limits<double>::infinity();  // Of them, apart from 0.
+  // The other floats are kept by the power of 4, so that a gap below the largest can be seen.
+  std::map<int, Occurrences> large{};
   std::map<double, Occurrences> codes{};  // By value: those that may mean "missing".
 
   Spread without_codes() const;
+  // The values other than 0 and the codes, in groups from the smallest magnitudes up.
+  std::vector<Extent> by_magnitude() const;
 };
 
 struct ClassRange {

@@ -33,7 +33,7 @@ struct SavedTensor {
   DType dtype = DType::kF32;
   Shape shape{};
   Stats stats{};
-  // The first and the last row with NaN, infinity or a magnitude of `kAbsurdWeight`; or -1.
+  // The first and the last row with NaN, infinity or an absurd magnitude; or -1.
   std::int64_t first_odd_row = -1;
   std::int64_t last_odd_row = -1;
 
@@ -45,9 +45,6 @@ struct SavedTensor {
   double peak() const { return stats.min <= stats.max ? std::max(-stats.min, stats.max) : 0; }
   const std::string& called() const { return alias.empty() ? name : alias; }
 };
-
-// No initialisation and no healthy training gives a weight of this size.
-inline constexpr double kAbsurdWeight = 1e8;
 
 struct SavedNumber {
   std::string name;

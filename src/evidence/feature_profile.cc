@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kSightings = 20;
 
 void add_to(FeatureProfile::Group& group, std::int64_t record, double value) {
-  ++group.records;
+  group.values.add(value);
   if (group.first.size() < kSightings) group.first.push_back({record, value});
 }
 
@@ -35,7 +35,11 @@ void add_values(FeatureProfile& profile, std::int64_t record, std::span<const Va
     if (std::abs(value) > std::abs(peak)) peak = value;
   }
   for (const double value : sentinels) add_to(profile.sentinels[value], record, value);
-  if (peak != 0) add_to(profile.peaks[std::max(0, std::ilogb(peak))], record, peak);
+  if (peak == 0) {
+    ++profile.zeros;
+  } else {
+    add_to(profile.peaks[std::max(0, std::ilogb(peak))], record, peak);
+  }
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "evidence/column.h"
+
 namespace whynan {
 
 // The numbers under one key in all the records of a file, in a space that does not grow with them.
@@ -14,8 +16,8 @@ struct FeatureProfile {
     double value = 0;
   };
   struct Group {
-    std::int64_t records = 0;
     std::vector<Sighting> first{};
+    Extent values{};  // One for each record.
   };
 
   bool is_integer = false;
@@ -27,6 +29,7 @@ struct FeatureProfile {
   // Records by the binary exponent of their largest magnitude, from 0 up; not those with only
   // zeros.
   std::map<int, Group> peaks{};
+  std::int64_t zeros = 0;  // The records with no such magnitude.
 
   void add(std::int64_t record, std::span<const float> values);
   void add(std::int64_t record, std::span<const std::int64_t> values);

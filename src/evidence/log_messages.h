@@ -60,6 +60,7 @@ struct LogMessages {
   std::vector<LoggedMessage> notices{};
   std::vector<LoggedSetting> settings{};
   std::vector<DeviceCheck> device_checks{};
+  bool is_from_mask_rcnn = false;  // Its lines have the tag of TAO's Mask R-CNN.
 
   bool is_empty() const { return errors.empty() && notices.empty() && device_checks.empty(); }
   // The error that ended the run; one that only follows from a lost process if there is no other.

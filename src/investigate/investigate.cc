@@ -4,6 +4,7 @@
 
 #include "blame/ancestry.h"
 #include "blame/harm.h"
+#include "evidence/error_words.h"
 #include "finding/names.h"
 #include "investigate/bench.h"
 #include "investigate/curves.h"
@@ -100,8 +101,7 @@ bool needs_a_failing_repeat(const Sighting& sighting, const Trace& trace) {
   if (sighting.excuse) return true;
   if (sighting.harm == Harm::kGradient && sighting.loss_scale) return trace.error.empty();
   if (sighting.harm == Harm::kEvaluation) return trace.has_bad_target();
-  return sighting.harm == Harm::kError &&
-         (!trace.error.empty() || !blame::sounds_numeric(sighting.error));
+  return sighting.harm == Harm::kError && (!trace.error.empty() || !sounds_numeric(sighting.error));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "evidence/thresholds.h"
 #include "numeric/dtype.h"
 #include "numeric/element.h"
 
@@ -20,9 +21,10 @@ void TensorSummary::add(std::string_view values, DType dtype) {
   const std::array shape{static_cast<std::int64_t>(values.size() / size_of(dtype))};
   TensorSummary piece;
   const Stats& found = piece.stats_ = stats({std::to_address(values.begin()), dtype, shape});
-  if (found.first_bad >= 0 || std::max(-found.min, found.max) >= kAbsurdWeight) {
+  if (found.first_bad >= 0 || std::max(-found.min, found.max) >= thresholds::kAbsurdWeight) {
     const auto is_ordinary = [&](std::int64_t at) {
-      return std::abs(load_element(values.data() + at * size_of(dtype), dtype)) < kAbsurdWeight;
+      return std::abs(load_element(values.data() + at * size_of(dtype), dtype)) <
+             thresholds::kAbsurdWeight;
     };
     piece.first_odd_ = 0;
     piece.last_odd_ = found.count - 1;

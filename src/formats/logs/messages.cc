@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "evidence/error_words.h"
 #include "evidence/meaning.h"
 #include "evidence/settings.h"
 #include "formats/logs/device_checks.h"
@@ -29,21 +30,10 @@ constexpr std::size_t kMostOpenStacks = 4096;
 constexpr std::int64_t kPatience = 2000;
 // An exception's text may go on for this many lines.
 constexpr std::int64_t kContinuation = 4;
+// A trainer that tags its lines has done so by then.
+constexpr std::int64_t kOpeningLines = 3000;
 
 bool is_in_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
-
-bool has_word(std::string_view lowered, Names words) {
-  return std::ranges::any_of(words, [&](std::string_view word) {
-    for (std::size_t at = lowered.find(word); at != kNone; at = lowered.find(word, at + 1)) {
-      const std::size_t end = at + word.size();
-      if ((at == 0 || !is_in_word(lowered[at - 1])) &&
-          (end == lowered.size() || !is_in_word(lowered[end]))) {
-        return true;
-      }
-    }
-    return false;
-  });
-}
 
 std::string word_after(std::string_view text, Names leads) {
   for (const std::string_view lead : leads) {
@@ -76,10 +66,7 @@ Meaning meaning_of_words(std::string_view text) {
       !contains_any(lowered, {"nan/inf", "inf/nan"})) {
     return Meaning::kOtherError;
   }
-  if (!has_word(lowered, {"nan", "nans", "inf", "infs", "infinity", "non-finite", "nonfinite",
-                          "not finite", "floatingpointerror"})) {
-    return Meaning::kOtherError;
-  }
+  if (!names_non_finite_value(lowered)) return Meaning::kOtherError;
   if (contains_any(lowered, {"loss"})) return Meaning::kNanLoss;
   return contains_any(lowered, {"grad"}) ? Meaning::kNanGradient : Meaning::kNanTensor;
 }
@@ -148,6 +135,9 @@ class MessageReader::State {
     }
     list_.note_bytes(line.text.size() + 1);
     device_.add(line);
+    if (line.number <= kOpeningLines && line.text.find("[MaskRCNN]") != kNone) {
+      messages_.is_from_mask_rcnn = true;
+    }
     const Signs signs = signs_in(line.text);
     const bool may_be_folded = signs.has_stack || !signs.signatures.empty() || !stacks_.empty();
     const auto lines = may_be_folded ? unfold(line.text) : std::vector<std::string>();

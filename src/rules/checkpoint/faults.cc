@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "evidence/thresholds.h"
 #include "finding/tally.h"
 #include "numeric/dtype.h"
 #include "rules/wording.h"
@@ -44,7 +45,7 @@ Finding tensor_finding(std::string_view rule, const Checkpoint& checkpoint,
 
 std::string non_finite_note(const SavedTensor& tensor) {
   std::string note = has_non_finite(tensor) ? bad_share(tensor.stats) : "";
-  if (tensor.peak() >= kAbsurdWeight || note.empty()) {
+  if (tensor.peak() >= thresholds::kAbsurdWeight || note.empty()) {
     note += (note.empty() ? "it reaches " : ", and others reach ") + number(extreme_of(tensor));
   }
   const std::int64_t first = tensor.first_odd_row, last = tensor.last_odd_row;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/order.h"
+#include "evidence/thresholds.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/series.h"
@@ -17,10 +18,6 @@
 
 namespace whynan::rules {
 namespace {
-
-// Without a bad checkpoint to follow it, growth by these factors is a warning, and a cause.
-constexpr double kWorryingGrowth = 30;
-constexpr double kRunawayGrowth = 1000;
 
 constexpr const char* kTameTheUpdates =
     "Lower the learning rate, warm it up, or clip the gradients.";
@@ -86,7 +83,9 @@ class SeriesReview {
     for (const Save& save : saves_) faults_.push_back(faults_of(save));
     ruined_ = first_with(ruins_weights);
     growth_ = find_weight_growth(std::span(saves_).first(ruined_));
-    if (growth_ && ruined_ == saves_.size() && growth_->factor < kWorryingGrowth) growth_.reset();
+    if (growth_ && ruined_ == saves_.size() &&
+        growth_->factor < thresholds::kWorryingCheckpointGrowth)
+      growth_.reset();
   }
 
   CheckpointReview run() && {
@@ -210,7 +209,8 @@ class SeriesReview {
   }
 
   Finding growth_finding(const WeightGrowth& growth) const {
-    const bool is_fatal = ruined_ < saves_.size() || growth.factor >= kRunawayGrowth;
+    const bool is_fatal =
+        ruined_ < saves_.size() || growth.factor >= thresholds::kRunawayCheckpointGrowth;
     return {
         .rule = "divergence/weights-blow-up",
         .role = is_fatal ? Role::kCause : Role::kWarning,

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "evidence/thresholds.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/tensor_name.h"
@@ -14,9 +15,6 @@ namespace whynan::rules {
 namespace {
 
 using Origin = Checkpoint::Origin;
-
-// A deviation of 1e14 is beyond even raw timestamps.
-constexpr double kAbsurdVariance = 1e28;
 
 struct NormLayer {
   std::string name;
@@ -80,7 +78,7 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const TensorList& tenso
 bool is_invalid_variance(const SavedTensor& tensor) {
   const Stats& stats = tensor.stats;
   return tensor.role == TensorRole::kRunningVariance && !has_non_finite(tensor) &&
-         (stats.min < 0 || stats.max >= kAbsurdVariance ||
+         (stats.min < 0 || stats.max >= thresholds::kAbsurdVariance ||
           (stats.count > 1 && stats.zeros == stats.count &&
            !TensorName(tensor.name).contains({"exponentialmovingaverage"})));
 }

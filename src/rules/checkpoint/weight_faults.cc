@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "evidence/thresholds.h"
 #include "numeric/dtype.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
@@ -12,9 +13,6 @@ namespace {
 
 using Role = TensorRole;
 
-// Buffers hold counts and sums, and optimizer state may follow gradients under a loss scale.
-constexpr double kAbsurdBuffer = 1e20;
-constexpr double kAbsurdSlot = 1e14;
 constexpr double kLeastMaskValue = 1e4;
 constexpr double kLargestHalf = 65504;
 
@@ -66,8 +64,8 @@ bool is_non_finite_weight(const SavedTensor& tensor) {
 
 bool is_enormous(const SavedTensor& tensor) {
   const double bound = is_parameter(tensor.role)
-                           ? std::min(kAbsurdWeight, largest_finite(tensor.dtype) / 2)
-                           : kAbsurdBuffer;
+                           ? std::min(thresholds::kAbsurdWeight, largest_finite(tensor.dtype) / 2)
+                           : thresholds::kAbsurdBuffer;
   return tensor.peak() >= bound && is_model_value(tensor);
 }
 
@@ -81,7 +79,9 @@ bool is_doubtful(const SavedTensor& tensor) {
 bool is_bad_slot(const SavedTensor& tensor) {
   if (!is_slot(tensor.role)) return false;
   // What is not known to be a first moment may be a second.
-  const double bound = tensor.stats.min >= 0 ? kAbsurdSlot * kAbsurdSlot : kAbsurdSlot;
+  const double bound = tensor.stats.min >= 0
+                           ? thresholds::kAbsurdOptimizerState * thresholds::kAbsurdOptimizerState
+                           : thresholds::kAbsurdOptimizerState;
   return has_non_finite(tensor) || tensor.peak() >= bound ||
          (tensor.role == Role::kSecondMoment && tensor.stats.min < 0);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "evidence/thresholds.h"
 #include "rules/checkpoint/roles.h"
 
 namespace whynan::rules {
@@ -11,10 +12,6 @@ namespace {
 // Biases start at 0, and any weight may healthily grow to about this.
 constexpr double kOrdinaryPeak = 0.25;
 constexpr double kLeastStep = 2;
-constexpr double kLeastGrowth = 10;
-// The first interval leaves the initial values behind, and growth that stopped long ago did no
-// harm.
-constexpr double kLeastEarlyGrowth = 200;
 constexpr std::size_t kMostCalmSaves = 1;
 
 struct Reading {
@@ -37,7 +34,8 @@ std::optional<WeightGrowth> growth_in(std::span<const Save> saves,
     const double factor = level_of(readings.back()) / base;
     const bool is_excused =
         saves[readings[start - 1].save].point.step == 0 || readings.size() - end > kMostCalmSaves;
-    const double least = is_excused ? kLeastEarlyGrowth : kLeastGrowth;
+    const double least =
+        is_excused ? thresholds::kLeastEarlyCheckpointGrowth : thresholds::kLeastCheckpointGrowth;
     if (level_of(readings[end - 1]) / base < least || factor < least) continue;
     WeightGrowth growth{
         readings[start].save, readings[start].file, readings[start].tensor, {}, factor};

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/order.h"
+#include "evidence/thresholds.h"
 #include "rules/curves/growth.h"
 
 namespace whynan::rules {
@@ -27,7 +28,7 @@ bool is_blow_up(const Rise& rise, const Curve& curve, bool is_main) {
 // For the only finite value of a short run, which may be one that its error prints.
 bool is_absurd(const Mark& mark, std::int64_t end) {
   const bool is_at_failure = mark.tick() == end - 1 && mark.when().step > 1;
-  return mark.value() > (is_at_failure ? 1e4 : 1e9);
+  return mark.value() > (is_at_failure ? thresholds::kSuspectLoss : thresholds::kAbsurdLoss);
 }
 
 Climb climb_of(const FiniteSeries& series, const Rise& rise) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "evidence/thresholds.h"
 #include "rules/curves/climbs.h"
 #include "rules/curves/growth.h"
 
@@ -249,7 +250,7 @@ class Judge {
     const Mark before = last_finite_before(*mark.curve, mark.tick());
     const double size = std::abs(mark.value());
     if (!std::isfinite(size) || size == 0) return false;
-    if (!before) return mark.curve->measure == Measure::kLoss && size < 1e4;
+    if (!before) return mark.curve->measure == Measure::kLoss && size < thresholds::kSuspectLoss;
     const bool is_count = size == std::floor(size) || before.value() == mark.value();
     return size < 30 * std::abs(before.value()) &&
            (mark.curve->measure == Measure::kLoss || !is_count);

@@ -4,12 +4,13 @@
 #include <cmath>
 #include <vector>
 
+#include "evidence/thresholds.h"
+
 namespace whynan::rules {
 namespace {
 
 constexpr std::size_t kCalmWindow = 20;
 constexpr std::size_t kStartWindow = 5;
-constexpr double kWild = 10;  // Times the starting level, which no plateau of a sound run reaches.
 
 std::span<const double> up_to(std::span<const double> values, std::size_t end, std::size_t count) {
   return values.first(end).last(std::min(end, count));
@@ -18,7 +19,7 @@ std::span<const double> up_to(std::span<const double> values, std::size_t end, s
 // The end of the last valley of the smoothed series.
 std::size_t end_of_valley(std::span<const double> values) {
   const std::size_t window = values.size() >= 2 * kCalmWindow ? 5 : values.size() >= 8 ? 3 : 1;
-  const double wild = kWild * std::abs(starting_level(values));
+  const double wild = thresholds::kBlownUpCurve * std::abs(starting_level(values));
   std::size_t end = values.size() - 1;
   double lowest = median_of(up_to(values, end, window));
   for (std::size_t at = end - 1, patience = kCalmWindow; at >= window && patience > 0; --at) {
@@ -80,7 +81,8 @@ std::optional<Rise> final_rise(std::span<const double> values) {
   const auto peak =
       onset + static_cast<std::size_t>(std::ranges::max_element(raised) - raised.begin());
   // The noise of small batches has a long tail.
-  const double reach = std::min(3 * (std::ranges::max(calm) - level), 3 * kWild * unit);
+  const double reach =
+      std::min(3 * (std::ranges::max(calm) - level), 3 * thresholds::kBlownUpCurve * unit);
   if (raised.size() < 6 && values[peak] < level + reach) return {};
   return Rise{onset, peak, raised.size(), level, 1 + (values[peak] - level) / unit};
 }

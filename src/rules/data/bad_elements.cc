@@ -3,17 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "evidence/thresholds.h"
 #include "rules/data/array_rules.h"
+#include "rules/data/outliers.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
 namespace {
-
-// The square of anything larger overflows float32.
-constexpr double kAbsurd = 2e19;
-// How many times larger than all the rest a few values must be, for a cause and for a warning.
-constexpr double kCauseGap = 1e6;
-constexpr double kWarningGap = 1e4;
 
 constexpr const char* kImputeFix =
     "Drop those samples, or fill in the values: `--fix OUT --impute median` does so for .npy and "
@@ -53,35 +49,34 @@ struct Outliers {
   Role role = Role::kWarning;
 };
 
-std::optional<Role> role_of(const Spread& high, const Spread& rest) {
-  const double nearest = high.min > 0 ? high.min : high.max < 0 ? -high.max : Lane::kLarge;
-  const bool are_few = high.count * 16 <= rest.count;
-  if (high.peak() >= kAbsurd && rest.count > 0 && rest.peak() < kAbsurd &&
-      (nearest >= kCauseGap * rest.peak() || (rest.peak() < Lane::kLarge && are_few))) {
-    return Role::kCause;
-  }
-  if (!are_few || rest.peak() == 0 || is_timestamp(high)) return {};
-  if (nearest >= kCauseGap * rest.peak()) return Role::kCause;
-  if (nearest >= kWarningGap * rest.peak()) return Role::kWarning;
-  return {};
+// Outside a table, one lane may hold many features, and a large one shows in every sample.
+bool may_be_a_feature(const Occurrences& values, const ArrayProfile& profile,
+                      const ArrayContext& context) {
+  if (profile.lanes.size() > 1) return false;
+  if (!context.has_samples()) return true;
+  const std::int64_t rows =
+      values.spots.size() < Occurrences::kSpots ? std::ssize(values.spots) : values.spread.count;
+  const auto all = static_cast<double>(profile.info.shape.front());
+  return rows > 1 && static_cast<double>(rows) > thresholds::kLargestOutlierShare * all;
 }
 
-// Tries each power of 16 as the line between the outliers and the rest.
-std::optional<Outliers> outliers_in(const Lane& lane) {
-  std::optional<Outliers> found;
-  Spread rest = lane.ordinary;
-  for (auto line = lane.large.begin(); line != lane.large.end(); ++line) {
-    Occurrences high;
-    for (auto above = line; above != lane.large.end(); ++above) high.add(above->second);
-    // Outliers of both signs are as far away as the nearest of them.
-    Spread sizes = high.spread;
-    if (sizes.min < 0 && sizes.max > 0) {
-      sizes = {sizes.count, std::ldexp(1.0, 4 * line->first), sizes.peak()};
+std::optional<Outliers> outliers_in(const Lane& lane, const ArrayProfile& profile,
+                                    const ArrayContext& context) {
+  const double from = split_outliers(lane.by_magnitude(), lane.zeros).from;
+  Outliers found{.rest = lane.ordinary};
+  for (const auto& [power, values] : lane.large) {
+    if (values.spread.peak() >= from) {
+      found.values.add(values);
+    } else {
+      found.rest.add(values.spread);
     }
-    const auto role = role_of(sizes, rest);
-    if (role == Role::kCause) return Outliers{high, rest, Role::kCause};
-    if (role && !found) found = Outliers{high, rest};
-    rest.add(line->second.spread);
+  }
+  const Spread& high = found.values.spread;
+  if (high.count == 0 || (profile.lanes.size() == 1 && is_timestamp(high))) return {};
+  const bool is_unmistakable = high.peak() > thresholds::kSquareOverflows ||
+                               from >= thresholds::kUnmistakableGap * found.rest.peak();
+  if (is_unmistakable || !may_be_a_feature(found.values, profile, context)) {
+    found.role = Role::kCause;
   }
   return found;
 }
@@ -111,11 +106,11 @@ std::vector<double> sentinels_in(const Lane& lane, const ArrayProfile& profile,
   Spread rest = lane.without_codes();
   if (rest.count == 0) rest = profile.without_codes();
   for (const auto& [code, values] : lane.codes) {
-    const bool is_huge = std::abs(code) >= kAbsurd;
+    const bool is_huge = std::abs(code) >= thresholds::kSquareOverflows;
     if (code < 0 && is_huge && is_additive_mask(profile, context)) continue;
     if (!is_huge && context.is_called({"id", "idx", "index", "indices", "hash", "seed"})) continue;
-    // A value that comes back again and again is less likely to be the tail of the others.
-    const double ratio = values.spread.count >= 3 ? 2.5 : 4;
+    const double ratio =
+        values.spread.count >= 3 ? thresholds::kRepeatedSentinelGap : thresholds::kSentinelGap;
     const double reach = code < 0 ? -rest.min : rest.max;
     const bool is_plausible_alone = !is_huge && (code > 0 || values.spread.count < 3);
     if (rest.count < 8 && is_plausible_alone) continue;
@@ -180,31 +175,34 @@ void check_sentinel_elements(const ArrayProfile& profile, const ArrayContext& co
 void check_absurd_elements(const ArrayProfile& profile, const ArrayContext& context,
                            std::vector<Counted>& out) {
   const Spread all = profile.without_codes();
-  if (all.peak() < Lane::kLarge || is_setting(profile, context) ||
-      (all.max < Lane::kLarge && is_additive_mask(profile, context)) ||
-      (all.peak() < kAbsurd && context.is_called({"id", "hash", "time", "timestamp", "date"}))) {
+  if (all.peak() < thresholds::kSmallestOutlier || is_setting(profile, context) ||
+      (all.max < thresholds::kSmallestOutlier && is_additive_mask(profile, context)) ||
+      (all.peak() < thresholds::kSquareOverflows &&
+       context.is_called({"id", "hash", "time", "timestamp", "date"}))) {
     return;
   }
   Outliers causes{.role = Role::kCause}, warnings;
   Occurrences overflowing;
   for (const Lane& lane : profile.lanes) {
-    if (const auto found = outliers_in(lane)) {
+    if (const auto found = outliers_in(lane, profile, context)) {
       Outliers& sort = found->role == Role::kCause ? causes : warnings;
       sort.values.add(found->values);
       sort.rest.add(found->rest);
-    } else if (lane.without_codes().peak() >= kAbsurd) {
+    } else if (lane.without_codes().peak() >= thresholds::kSquareOverflows) {
       overflowing.add(lane.large.rbegin()->second);
     }
   }
   for (const Outliers* sort : {&causes, &warnings}) {
     if (sort->values.spots.empty()) continue;
-    context.report(sort->values,
-                   {.rule = std::string(kAbsurdElement.id),
-                    .role = sort->role,
-                    .confidence = sort == &causes ? Confidence::kLikely : Confidence::kPossible,
-                    .message = ", while the other values " + range_of(sort->rest),
-                    .fixes = {{"Correct the value or its unit, or drop the sample."}}},
-                   out);
+    context.report(
+        sort->values,
+        {.rule = std::string(kAbsurdElement.id),
+         .role = sort->role,
+         .confidence = sort == &causes ? Confidence::kLikely : Confidence::kPossible,
+         .message = sort->rest.count == 0 ? ", which is beyond float32"
+                                          : ", while the other values " + range_of(sort->rest),
+         .fixes = {{"Correct the value or its unit, or drop the sample."}}},
+        out);
   }
   context.report(overflowing,
                  {.rule = std::string(kAbsurdElement.id),
@@ -246,11 +244,12 @@ with --fix OUT --impute HOW.
 
 const RuleText kAbsurdElement{"input/absurd-element", "a stored array holds values far out of line",
                               R"(
-A few floats are a million times larger than all the others, or more. A wrong
-unit, a division by almost zero, or a part of np.empty that was never filled in
-gives such values. They overflow at once, or cause one huge update. A gap of ten
-thousand times is a warning, and so is an array whose values are all too large
-to square in float32. Integers, timestamps, ids and hashes are left alone.
+A few floats are a thousand times larger than all the others, and reach 10,000.
+A wrong unit, a division by almost zero, or a part of np.empty that was never
+filled in gives such values. They overflow at once, or cause one huge update.
+It is a warning where they may be one large feature among others, and for an
+array whose values are all too large to square in float32. Integers, timestamps,
+ids and hashes are left alone.
 
 To confirm it, compare the range of the sample that the report names with that
 of the others.

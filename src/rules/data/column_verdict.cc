@@ -6,24 +6,16 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "evidence/thresholds.h"
 #include "numeric/sentinel.h"
+#include "rules/data/outliers.h"
 
 namespace whynan::rules {
 namespace {
 
-// How far beyond the rest of its column a code must lie. One that is less well known needs more.
-constexpr double kSentinelRatio = 4;
-constexpr double kRareSentinelRatio = 8;
-// The same for any other value. A long tail reaches as far, but leaves no such gap.
-constexpr double kGapRatio = 1000;
-constexpr double kNarrowColumnGapRatio = 200;
-constexpr double kSmallestAbsurd = 1e4;
 // A cap lies no further beyond the tail that it cuts off.
 constexpr double kCapRatio = 16;
 constexpr double kLargestMeantCode = 1e9;
-// Above every timestamp and 64-bit id, and from here on a square overflows in float32.
-constexpr double kBeyondIds = 0x1p64;
-constexpr double kFloatMax = std::numeric_limits<float>::max();
 constexpr double kTorchIgnoreIndex = -100;
 
 using Words = std::vector<std::string>;
@@ -91,46 +83,19 @@ bool may_hold_categories(const ColumnSummary& column, const Extent& usual) {
          usual.high > 2 && usual.high <= kLongestNumbering;
 }
 
-// Looks for a few values above a wide gap, and leaves the others in `usual`.
-void find_absurd(const ColumnSummary& column, ColumnVerdict& verdict) {
-  std::int64_t above = 0;
-  for (const Extent& bin : column.by_magnitude) above += bin.count;
-  const std::int64_t all = above;
-  Extent& below = verdict.usual;
-  for (const Extent& bin : column.by_magnitude) {
-    const bool is_narrow = below.peak() <= 10 * below.least_magnitude;
-    const double ratio = is_narrow ? kNarrowColumnGapRatio : kGapRatio;
-    const bool has_gap = below.count > 0 && bin.least_magnitude >= ratio * below.peak();
-    // A column that is -1 or 0 until something happens has no scale to be out of.
-    const bool are_few =
-        below.low != below.high && below.count >= 5 && (above == 1 || above * 20 <= all);
-    const bool is_out_of_line = has_gap && are_few && bin.least_magnitude >= kSmallestAbsurd;
-    const bool is_huge =
-        bin.least_magnitude > kBeyondIds && (has_gap || (below.count == 0 && column.zeros > above));
-    if (is_out_of_line || is_huge) {
-      verdict.absurd_from = bin.least_magnitude;
-      return;
-    }
-    if (bin.peak() > kFloatMax) {
-      verdict.absurd_from = kFloatMax;
-      return;
-    }
-    below.merge(bin);
-    above -= bin.count;
-  }
-}
-
 bool stands_apart(double code, std::int64_t count, const Extent& usual, bool is_price) {
-  if (std::abs(code) > kBeyondIds) return std::abs(code) > kSentinelRatio * usual.peak();
+  if (std::abs(code) > thresholds::kSquareOverflows)
+    return std::abs(code) > thresholds::kSentinelGap * usual.peak();
   if (usual.count == 0) return code < 0 && is_sentinel(code);
   if (code > 0 && code < 1e5 && is_price) return false;
   if (is_sentinel(code)) {
-    return code < 0 ? code < kSentinelRatio * usual.low : code > kSentinelRatio * usual.peak();
+    return code < 0 ? code < thresholds::kSentinelGap * usual.low
+                    : code > thresholds::kSentinelGap * usual.peak();
   }
-  if (std::abs(code) > kGapRatio * usual.peak() && usual.peak() > 0) return true;
+  if (std::abs(code) > thresholds::kOutlierGap * usual.peak() && usual.peak() > 0) return true;
   if (count < 2) return false;
-  return code < 0 ? code < kRareSentinelRatio * usual.low
-                  : code > kRareSentinelRatio * usual.peak();
+  return code < 0 ? code < thresholds::kRareSentinelGap * usual.low
+                  : code > thresholds::kRareSentinelGap * usual.peak();
 }
 
 // Most values are small beside the largest.
@@ -199,7 +164,9 @@ ColumnVerdict judge_column(const ColumnSummary& column, const Expectations& expe
     return verdict;
   }
   if (!verdict.is_identifier) {
-    find_absurd(column, verdict);
+    const OutlierSplit split = split_outliers(column.by_magnitude, column.zeros);
+    verdict.absurd_from = split.from;
+    verdict.usual = split.usual;
     if (column.zeros > 0) verdict.usual.add(0, column.zeros);
     find_sentinels(column, names_a_price(words), verdict);
   }

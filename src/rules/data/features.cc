@@ -5,50 +5,36 @@
 #include <algorithm>
 #include <cmath>
 
+#include "evidence/thresholds.h"
+#include "rules/data/outliers.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
 namespace {
 
-// In powers of two. No measurement reaches 1e18; a record 10,000 times above all others upsets the
-// training, and one 1,000 times above them may.
-constexpr int kAbsurdExponent = 60;
-constexpr int kHarmfulGap = 13;
-constexpr int kSuspectGap = 10;
-
-// The lowest exponent above an empty stretch of `gap` powers of two that few records lie beyond.
-int outlying_exponent(const FeatureProfile& profile, int gap) {
-  constexpr std::int64_t kUsualPerOutlier = 9;
-  std::int64_t above = 0;
-  for (const auto& [exponent, group] : profile.peaks) above += group.records;
-  std::int64_t below = 0;
-  int previous = 0;
-  for (const auto& [exponent, group] : profile.peaks) {
-    if (exponent - previous >= gap && below >= kUsualPerOutlier * above) {
-      return std::min(exponent, kAbsurdExponent);
-    }
-    previous = exponent;
-    below += group.records;
-    above -= group.records;
-  }
-  return kAbsurdExponent;
+// A record counts by its largest magnitude.
+double smallest_outlier(const FeatureProfile& profile) {
+  std::vector<Extent> groups;
+  groups.reserve(profile.peaks.size());
+  for (const auto& [exponent, group] : profile.peaks) groups.push_back(group.values);
+  return split_outliers(groups, profile.zeros).from;
 }
 
 // None for a code that is an ordinary value here, as -32768 is in 16-bit audio.
 std::optional<Role> role_of_sentinel(const FeatureProfile& profile, double value) {
-  constexpr double kMargin = 4;
-  if (std::ilogb(value) >= kAbsurdExponent) return Role::kCause;
-  const bool stands_out = value < kMargin * profile.min || value > kMargin * profile.max;
+  if (std::abs(value) >= thresholds::kAbsurdInput) return Role::kCause;
+  const bool stands_out = value < thresholds::kSentinelGap * profile.min ||
+                          value > thresholds::kSentinelGap * profile.max;
   if (profile.peaks.empty() || !stands_out) return {};
   // In most records it is padding, and among integers it may be an id.
-  const bool may_be_meant = profile.sentinels.at(value).records * 2 > profile.records ||
+  const bool may_be_meant = profile.sentinels.at(value).values.count * 2 > profile.records ||
                             (profile.is_integer && value > 0);
   return may_be_meant ? Role::kWarning : Role::kCause;
 }
 
 void report(const FeatureProfile::Group& group, Role role, std::string_view why, Place place,
             Tally& findings) {
-  std::int64_t count = group.records - static_cast<std::int64_t>(group.first.size()) + 1;
+  std::int64_t count = group.values.count - static_cast<std::int64_t>(group.first.size()) + 1;
   for (const auto& [record, value] : group.first) {
     place.record = record;
     place.note = "it holds " + number(value);
@@ -90,12 +76,13 @@ void check_magnitudes(const FeatureProfile& profile, const Place& place, Tally& 
     }
   }
   if (profile.is_integer) return;  // Hashes and times are as large as they like.
-  const int harmful = outlying_exponent(profile, kHarmfulGap);
-  const int suspect = outlying_exponent(profile, kSuspectGap);
+  const double outlier = smallest_outlier(profile);
   for (const auto& [exponent, group] : profile.peaks) {
-    if (exponent < suspect) continue;
-    report(group, exponent >= harmful ? Role::kCause : Role::kWarning, "which is far out of line",
-           place, findings);
+    if (group.values.peak() >= outlier) {
+      report(group, Role::kCause, "which is far out of line", place, findings);
+    } else if (group.values.least_magnitude >= thresholds::kSquareOverflows) {
+      report(group, Role::kWarning, "whose square overflows float32", place, findings);
+    }
   }
 }
 
@@ -109,9 +96,7 @@ HarmfulValues harmful_values(const FeatureProfile& profile) {
   for (const auto& [value, group] : profile.sentinels) {
     if (role_of_sentinel(profile, value) == Role::kCause) harmful.sentinels.push_back(value);
   }
-  if (!profile.is_integer) {
-    harmful.magnitude = std::ldexp(1.0, outlying_exponent(profile, kHarmfulGap));
-  }
+  if (!profile.is_integer) harmful.magnitude = smallest_outlier(profile);
   return harmful;
 }
 
@@ -133,8 +118,9 @@ const RuleText kAbsurdFeature{"input/absurd-feature",
 -9999, 9.97e36 and the largest float are common codes for "missing", and a wrong
 unit has the same effect: one huge update, or an overflow. A code is reported
 when it lies far outside the other values of its key in the same file; any other
-float when a few records exceed all the rest a thousandfold, or from 1e18 up.
-A code in most records is taken for padding, and is a warning.
+float when a few records exceed all the rest a thousandfold, and reach 10,000.
+A code in most records is taken for padding, and is a warning. So is a key whose
+values are all too large to square in float32.
 
 To confirm it, print the record that the report names beside its neighbours.
 

@@ -31,6 +31,13 @@ std::int64_t side_for(std::int64_t values, std::int64_t limit) {
              : 0;
 }
 
+// Many sizes happen to be multiples of a square, so the numbers alone show nothing.
+bool shows_mask_rcnn(const LogMessages& messages, const LoggedMessage& error) {
+  return messages.is_from_mask_rcnn || messages.setting("gt_mask_size") ||
+         messages.setting("max_num_instances") ||
+         contains_any(error.node, {"process_gt_masks_for_training"});
+}
+
 }  // namespace
 
 std::optional<Finding> too_many_instances(const RunLog& log, const LoggedMessage& error,
@@ -38,6 +45,7 @@ std::optional<Finding> too_many_instances(const RunLog& log, const LoggedMessage
   const std::int64_t given = error.numbers.at(0), wanted = error.numbers.at(1);
   if (wanted <= 0 || given <= wanted) return {};
   const bool has_spec = config && config.setup->is_mask_rcnn;
+  if (!has_spec && !shows_mask_rcnn(log.messages, error)) return {};
   const Setting* size_setting =
       has_spec ? config.settings->root().find("maskrcnn_config.gt_mask_size") : nullptr;
   const Setting* limit_setting = has_spec ? config.setup->max_instances : nullptr;

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
+#include "evidence/thresholds.h"
 #include "numeric/dtype.h"
 #include "rules/rule.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
 namespace {
-
-// No initialisation and no healthy training gives a weight of this size.
-constexpr double kAbsurdWeight = 1e8;
 
 Place first_use(const Inquiry& inquiry, const std::vector<OpId>& path, const Value& value,
                 const std::string& note) {
@@ -50,7 +48,8 @@ std::optional<Finding> check_absurd(const Inquiry& inquiry) {
   const Op* op = inquiry.origin_op();
   if (!climb || !op || inquiry.growth) return {};
   const Value& value = inquiry.trace.value(climb->foot);
-  if (!is_weight(value) || value.peak() < std::min(kAbsurdWeight, largest_finite(value.dtype) / 4))
+  if (!is_weight(value) ||
+      value.peak() < std::min(thresholds::kAbsurdWeight, largest_finite(value.dtype) / 4))
     return {};
   Finding finding{.confidence = Confidence::kLikely,
                   .message = fmt::format("`{}` holds {}, and training did not put it there",

@@ -7,18 +7,17 @@
 #include <span>
 
 #include "blame/growth.h"
+#include "evidence/thresholds.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
 namespace {
 
 constexpr std::size_t kWildReadings = 3;
-// Against the loss of the untrained model, which no healthy run exceeds by much.
-constexpr double kWild = 100;
 
 bool is_rising(std::span<const Reading> readings) {
   if (readings.size() <= kWildReadings) return false;
-  const double bar = kWild * std::abs(readings.front().loss);
+  const double bar = thresholds::kBlownUpLoss * std::abs(readings.front().loss);
   const auto latest = readings.last(kWildReadings);
   const double now = std::abs(latest.back().loss);
   return std::isfinite(now) && std::ranges::all_of(latest, [&](const Reading& reading) {

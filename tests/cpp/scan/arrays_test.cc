@@ -128,7 +128,7 @@ TEST_F(Arrays, ACodeCountsOnlyFarOutsideItsColumn) {
 TEST_F(Arrays, AbsurdValuesAreToldFromTimestamps) {
   EXPECT_THAT(rules_for("40,", data(40, {{3, 4e12F * 9}})),
               ElementsAre("cause input/absurd-element"));
-  EXPECT_THAT(rules_for("40,", data(40, {{3, 3e5F}})), ElementsAre("warning input/absurd-element"));
+  EXPECT_THAT(rules_for("40,", data(40, {{3, 3e5F}})), ElementsAre("cause input/absurd-element"));
   EXPECT_THAT(rules_for("40,", Floats(40, 2e30F)), ElementsAre("warning input/absurd-element"));
   EXPECT_THAT(rules_for("40,", data(40, {{3, 1.7e9F}})), IsEmpty());
   EXPECT_THAT(rules_for("40,", Floats(40, 1.7e18F)), IsEmpty());

@@ -307,11 +307,21 @@ TEST_F(PostMortem, AReshapeErrorCountsTheInstancesAndFindsTheirImage) {
   EXPECT_THAT(report.findings[0].message, HasSubstr("has 5 instances"));
 }
 
-TEST_F(PostMortem, AReshapeErrorIsNotAlwaysAboutInstances) {
-  EXPECT_EQ(check_log(reshape_error(262 * 116 * 116, 200 * 116 * 116)).findings.at(0).message,
-            "an image has 262 instances, but max_num_instances is 200");
-  EXPECT_EQ(rules_for(reshape_error(224 * 224 * 4, 224 * 224 * 3)), "symptom error/run-crashed");
-  EXPECT_EQ(rules_for(reshape_error(256 * 28 * 28, 200 * 28 * 28)), "symptom error/run-crashed");
+TEST_F(PostMortem, AReshapeErrorIsAboutInstancesOnlyInMaskRcnn) {
+  const std::string error = reshape_error(262 * 116 * 116, 200 * 116 * 116);
+  const std::string tag = "[MaskRCNN] INFO    : Start Training\n";
+  for (const std::string& log :
+       {tag + error, "gt_mask_size: 112\n" + error,
+        error + "\t [[{{node parser/process_gt_masks_for_training/Reshape_2}}]]\n"}) {
+    EXPECT_EQ(check_log(log).findings.at(0).message,
+              "an image has 262 instances, but max_num_instances is 200");
+  }
+  for (const std::string& log :
+       {error, reshape_error(16384, 12800) + "\t [[{{node bert/attention_mask/Reshape}}]]\n",
+        tag + reshape_error(224 * 224 * 4, 224 * 224 * 3),
+        tag + reshape_error(256 * 28 * 28, 200 * 28 * 28)}) {
+    EXPECT_EQ(rules_for(log), "symptom error/run-crashed") << log;
+  }
 }
 
 // 100 records, of which these hold NaN.

@@ -1,0 +1,69 @@
+#pragma once
+
+// The limits from which a value is absurd, or a run has blown up. They lie below the rules, because
+// the readers that summarise data and the blame engine need some of them too.
+namespace whynan::thresholds {
+
+// Values in data.
+
+// A smaller value is no outlier, whatever lies around it: float32 training gets over one.
+inline constexpr double kSmallestOutlier = 1e4;
+// An outlier is this many times the rest. A long tail reaches as far, but leaves no such gap.
+inline constexpr double kOutlierGap = 1000;
+// Values that all lie within a factor of `kNarrowRange` have no tail, so a smaller gap will do.
+inline constexpr double kNarrowOutlierGap = 200;
+inline constexpr double kNarrowRange = 10;
+// Two sound features may differ by `kOutlierGap`, as an income and a ratio do, but hardly by this.
+inline constexpr double kUnmistakableGap = 1e6;
+// More values than this share are a second population, not accidents.
+inline constexpr double kLargestOutlierShare = 0.1;
+// Fewer values than this do not show what is usual.
+inline constexpr int kFewestUsualValues = 5;
+// This is above every timestamp and 64-bit id, and from here on a square overflows in float32.
+inline constexpr double kSquareOverflows = 0x1p64;
+// No measurement in a batch is this large, even with no other sample to compare it with.
+inline constexpr double kAbsurdInput = 1e18;
+// A well-known code for "missing" needs only to lie this many times beyond the other values.
+inline constexpr double kSentinelGap = 4;
+// A code that is less well known needs more.
+inline constexpr double kRareSentinelGap = 8;
+// A code that comes back again and again is less likely to be the tail of the other values.
+inline constexpr double kRepeatedSentinelGap = 2.5;
+
+// Values in a model.
+
+// No initialisation and no healthy training gives a weight of this size.
+inline constexpr double kAbsurdWeight = 1e8;
+// Buffers hold counts and sums, which grow far beyond any weight.
+inline constexpr double kAbsurdBuffer = 1e20;
+// An optimizer's state may follow gradients that a loss scale has multiplied.
+inline constexpr double kAbsurdOptimizerState = 1e14;
+// A deviation of 1e14 is beyond even raw timestamps.
+inline constexpr double kAbsurdVariance = 1e28;
+
+// Losses.
+
+// No plateau of a sound run's logged curve reaches this many times its starting level.
+inline constexpr double kBlownUpCurve = 10;
+// The loss of a single live step is noisier, and is held against that of the untrained model.
+inline constexpr double kBlownUpLoss = 100;
+// Without a record of the weights, only a loss that grows by this factor leaves no doubt.
+inline constexpr double kRunawayLoss = 1e6;
+// With no other value to compare it with, a loss must be beyond any sum of squared raw targets.
+inline constexpr double kAbsurdLoss = 1e9;
+// Next to a failure, a loss is suspect once it is beyond what usual losses start from.
+inline constexpr double kSuspectLoss = 1e4;
+
+// The growth of weights.
+
+// Over the recent steps of a live run, growth by this factor leaves no doubt.
+inline constexpr double kRunawayWeights = 300;
+// Checkpoints lie further apart. Before a ruined one, this factor shows where the trouble began.
+inline constexpr double kLeastCheckpointGrowth = 10;
+// The first interval leaves the initial values behind, and growth that stopped did no harm.
+inline constexpr double kLeastEarlyCheckpointGrowth = 200;
+// With no ruined checkpoint to follow it, growth may be healthy: these give a warning and a cause.
+inline constexpr double kWorryingCheckpointGrowth = 30;
+inline constexpr double kRunawayCheckpointGrowth = 1000;
+
+}  // namespace whynan::thresholds
