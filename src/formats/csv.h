@@ -16,7 +16,7 @@ namespace whynan::formats {
 enum class DecimalMark { kUnknown, kPoint, kComma };
 
 struct CsvColumn {
-  std::string name{};  // In UTF-8. Empty if it has none.
+  std::string name{};  // Empty if it has none.
   // From its own cells, or else from those of the other columns.
   DecimalMark mark = DecimalMark::kUnknown;
   bool is_numeric = false;  // In the first rows.

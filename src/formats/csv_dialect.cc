@@ -5,7 +5,6 @@
 #include "formats/csv.h"
 #include "formats/csv_header.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -140,7 +139,7 @@ std::vector<CsvColumn> name_columns(const Layout& layout, const Rows& body, std:
   if (!layout.header) return std::vector<CsvColumn>(width);
   std::vector<CsvColumn> columns(has_row_names(*layout.header, body, width) ? 1 : 0);
   for (const std::string& cell : names_in(layout)) {
-    columns.push_back({.name = io::as_utf8(cell.starts_with("# ") ? cell.substr(2) : cell)});
+    columns.push_back({.name = std::string(cell.starts_with("# ") ? cell.substr(2) : cell)});
   }
   return columns;
 }

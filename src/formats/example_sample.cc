@@ -7,7 +7,6 @@
 
 #include "base/text.h"
 #include "formats/image.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -45,7 +44,7 @@ std::size_t length_of(const Example& example, std::string_view key) {
 
 std::string text_of(const Example& example, std::string_view key) {
   const auto& values = list(example, key, &Feature::bytes);
-  return values.empty() ? "" : io::as_utf8(values.front());
+  return values.empty() ? "" : std::string(values.front());
 }
 
 std::optional<std::int64_t> int_of(const Example& example, std::string_view key) {
@@ -99,7 +98,7 @@ void read_boxes(const Example& example, Trainer trainer, Sample& sample) {
   for (std::size_t i = 0; i < count; ++i) {
     Box box{.corners = Corners{(*sides[0])[i], (*sides[1])[i], (*sides[2])[i], (*sides[3])[i]}};
     if (labels.size() == count) box.class_id = labels[i];
-    if (texts.size() == count && trainer != Trainer::kTao) box.class_name = io::as_utf8(texts[i]);
+    if (texts.size() == count && trainer != Trainer::kTao) box.class_name = texts[i];
     if (weights.size() == count && trainer != Trainer::kTao) box.weight = weights[i];
     box.is_crowd = crowds.size() == count && crowds[i] != 0;
     sample.boxes.push_back(std::move(box));

@@ -72,15 +72,18 @@ Shape shape_of(const Literal& literal) {
   return shape;
 }
 
-ElementType element_in(const Literal& descr) {
+ElementType element_in(const Literal& descr, int version) {
   if (!descr.is_group) return numpy_element(descr.text);
   ElementType record;
   for (const Literal& field : descr.items) {
     if (field.items.size() < 2) fail("a field has no type");
     const Literal& titled = field.items[0];
     const std::string_view name = titled.items.empty() ? titled.text : titled.items.back().text;
-    record.size = record.add(io::as_utf8(name), element_in(field.items[1]), record.size,
-                             field.items.size() > 2 ? shape_of(field.items[2]) : Shape{});
+    // Before version 3, the header is in Latin-1.
+    record.size =
+        record.add(version < 3 ? io::from_code_page(name, "ISO-8859-1") : std::string(name),
+                   element_in(field.items[1], version), record.size,
+                   field.items.size() > 2 ? shape_of(field.items[2]) : Shape{});
   }
   return record;
 }
@@ -89,7 +92,7 @@ ElementType element_in(const Literal& descr) {
 
 std::optional<ArrayName> npz_key(std::string_view member) {
   if (!member.ends_with(".npy") || member.starts_with("__MACOSX/")) return {};
-  return ArrayName{io::as_utf8(member.substr(0, member.size() - 4))};
+  return ArrayName{std::string(member.substr(0, member.size() - 4))};
 }
 
 NpyHeader read_npy_header(io::Source& source, const ArrayName& name) {
@@ -119,7 +122,7 @@ NpyHeader read_npy_header(io::Source& source, const ArrayName& name) {
   std::string_view rest = text;
   const Literal dict = parse_literal(rest, 0);
   header.array = {.name = name,
-                  .type = element_in(entry(dict, "descr")),
+                  .type = element_in(entry(dict, "descr"), version),
                   .shape = shape_of(entry(dict, "shape")),
                   .is_fortran = entry(dict, "fortran_order").text == "True"};
   bytes_in(header.array.shape, header.array.type.size);

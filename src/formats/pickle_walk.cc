@@ -5,7 +5,6 @@
 
 #include "formats/pickle_types.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -72,7 +71,7 @@ class Walk {
       const PickleValue& key = node.entries[at];
       const std::string_view text = text_of(key);
       const std::int64_t index = integer_of(key).value_or(static_cast<std::int64_t>(at / 2));
-      visit(node.entries[at + 1], text.empty() ? name.item(index) : name.child(io::as_utf8(text)));
+      visit(node.entries[at + 1], text.empty() ? name.item(index) : name.child(text));
     }
     visit_items(node.items, name, node.kind == Kind::kTuple);
     // A wrapper, such as a Parameter, takes the name of the one thing that it holds.

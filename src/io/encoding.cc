@@ -1,7 +1,12 @@
+#include <fmt/core.h>
+#include <iconv.h>
+
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <utility>
 
+#include "io/read_error.h"
 #include "io/text.h"
 
 namespace whynan::io {
@@ -9,79 +14,76 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr char32_t kReplacement = 0xfffd;
+constexpr std::string_view kReplacement = "\uFFFD";
 constexpr std::size_t kBuffer = std::size_t{64} << 10;
 
-std::string_view mark_of(Encoding encoding) {
-  if (!encoding.has_mark) return {};
-  if (encoding.unit == 1) return "\xef\xbb\xbf";
-  if (encoding.unit == 2) return encoding.is_big_endian ? "\xfe\xff" : "\xff\xfe";
-  return encoding.is_big_endian ? "\0\0\xfe\xff"sv : "\xff\xfe\0\0"sv;
-}
+struct Form {
+  std::string_view mark;
+  const char* name = "UTF-8";
+  std::size_t unit = 1;  // In bytes.
+};
 
-void append_utf8(char32_t code, std::string& text) {
-  const int extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  constexpr std::array<char32_t, 4> kLead{0, 0xc0, 0xe0, 0xf0};
-  text += static_cast<char>(kLead.at(extra) | code >> (6 * extra));
-  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
-}
+// In the order of `Encoding`. The mark of UTF-32 comes first, as it starts with that of UTF-16.
+constexpr auto kForms = std::to_array<Form>({{""},
+                                             {"\xef\xbb\xbf"},
+                                             {"\xff\xfe\0\0"sv, "UTF-32LE", 4},
+                                             {"\0\0\xfe\xff"sv, "UTF-32BE", 4},
+                                             {"\xff\xfe", "UTF-16LE", 2},
+                                             {"\xfe\xff", "UTF-16BE", 2}});
 
-std::size_t utf8_length(char lead) {
-  const auto byte = static_cast<unsigned char>(lead);
-  return byte < 0xc2 ? 1 : byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : byte < 0xf5 ? 4 : 1;
-}
+const Form& form_of(Encoding encoding) { return kForms.at(static_cast<std::size_t>(encoding)); }
 
-// The character at the start of `text`, if that is valid UTF-8.
-std::optional<char32_t> first_character(std::string_view text) {
-  const std::size_t length = utf8_length(text[0]);
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (length == 1) return lead < 0x80 ? std::optional<char32_t>(lead) : std::nullopt;
-  if (text.size() < length) return {};
-  char32_t code = lead & (0x7fU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xc0) != 0x80) return {};
-    code = code << 6 | (next & 0x3f);
-  }
-  return code;
-}
-
-// Converts the whole characters at the start of `wide`, and returns the bytes that they took.
-std::size_t narrow(std::string_view wide, Encoding encoding, std::string& text) {
-  const auto unit = static_cast<std::size_t>(encoding.unit);
-  const auto unit_at = [&](std::size_t offset) {
-    char32_t code = 0;
-    for (std::size_t i = 0; i < unit; ++i) {
-      const char byte = wide[offset + (encoding.is_big_endian ? i : unit - 1 - i)];
-      code = code << 8 | static_cast<unsigned char>(byte);
+// Runs `iconv` over a text that comes in pieces.
+class Converter {
+ public:
+  // `replacement` is written in place of each `unit` bytes that are no character.
+  Converter(const char* from, const char* to, std::size_t unit, std::string_view replacement)
+      : handle_(iconv_open(to, from)), unit_(unit), replacement_(replacement) {
+    if (reinterpret_cast<std::intptr_t>(handle_) == -1) {
+      throw ReadError(ReadError::Kind::kUnchecked,
+                      fmt::format("this system cannot convert text from {} to {}", from, to));
     }
-    return code;
-  };
-  std::size_t offset = 0;
-  for (; offset + unit <= wide.size(); offset += unit) {
-    char32_t code = unit_at(offset);
-    if (unit == 2 && code >> 10 == 0xd800 >> 10) {
-      if (offset + 2 * unit > wide.size()) break;
-      if (const char32_t low = unit_at(offset + unit); low >> 10 == 0xdc00 >> 10) {
-        code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
-        offset += unit;
-      }
-    }
-    append_utf8(code > 0x10ffff || code >> 11 == 0xd800 >> 11 ? kReplacement : code, text);
   }
-  return offset;
-}
+  ~Converter() { iconv_close(handle_); }
+  Converter(const Converter&) = delete;
+  Converter& operator=(const Converter&) = delete;
+
+  // A character that is cut short waits for the next piece.
+  std::string convert(std::string_view piece) {
+    pending_ += piece;
+    constexpr std::size_t kWidestCharacter = 4;
+    std::string text(kWidestCharacter * pending_.size(), '\0');
+    char *in = pending_.data(), *out = text.data();
+    std::size_t left = pending_.size(), room = text.size();
+    while (iconv(handle_, &in, &left, &out, &room) == std::size_t(-1) && errno == EILSEQ &&
+           left >= unit_ && room >= replacement_.size()) {
+      out += replacement_.copy(out, room);
+      room -= replacement_.size();
+      in += unit_;
+      left -= unit_;
+    }
+    pending_.erase(0, pending_.size() - left);
+    text.resize(text.size() - room);
+    return text;
+  }
+
+ private:
+  iconv_t handle_;
+  std::size_t unit_;
+  std::string replacement_, pending_;
+};
 
 class Decoder : public Source {
  public:
-  Decoder(SourcePtr source, Encoding encoding) : source_(std::move(source)), encoding_(encoding) {}
+  Decoder(SourcePtr source, const Form& form)
+      : source_(std::move(source)), converter_(form.name, "UTF-8", form.unit, kReplacement) {}
 
   std::size_t read(std::span<char> buffer) override {
     while (text_.size() - start_ < buffer.size()) {
       const std::string more = read_up_to(*source_, kBuffer);
       if (more.empty()) break;
       text_.erase(0, std::exchange(start_, 0));
-      wide_ += more;
-      wide_.erase(0, narrow(wide_, encoding_, text_));
+      text_ += converter_.convert(more);
     }
     const std::size_t count = text_.copy(buffer.data(), buffer.size(), start_);
     start_ += count;
@@ -90,49 +92,29 @@ class Decoder : public Source {
 
  private:
   SourcePtr source_;
-  Encoding encoding_;
-  std::string wide_, text_;
+  Converter converter_;
+  std::string text_;
   std::size_t start_ = 0;
 };
 
 class Encoder : public Sink {
  public:
-  Encoder(Sink& sink, Encoding encoding) : sink_(sink), encoding_(encoding) {
-    sink.write(mark_of(encoding));
+  Encoder(Sink& sink, const Form& form) : sink_(sink) {
+    sink.write(form.mark);
+    if (form.unit == 1) return;
+    converter_.emplace("UTF-8", form.name, 1,
+                       Converter("UTF-8", form.name, 1, "").convert(kReplacement));
   }
 
   void write(std::string_view bytes) override {
-    if (encoding_.unit == 1) return sink_.write(bytes);
-    pending_ += bytes;
-    std::string_view rest = pending_;
-    std::string wide;
-    while (!rest.empty() && utf8_length(rest[0]) <= rest.size()) {
-      const auto character = first_character(rest);
-      rest.remove_prefix(character ? utf8_length(rest[0]) : 1);
-      const char32_t code = character.value_or(kReplacement);
-      if (encoding_.unit == 2 && code > 0xffff) {
-        append_unit(0xd800 + ((code - 0x10000) >> 10), wide);
-        append_unit(0xdc00 + (code & 0x3ff), wide);
-      } else {
-        append_unit(code, wide);
-      }
-    }
-    pending_.erase(0, pending_.size() - rest.size());
-    sink_.write(wide);
+    if (!converter_) return sink_.write(bytes);
+    sink_.write(converter_->convert(bytes));
   }
-
   void finish() override {}
 
  private:
-  void append_unit(char32_t code, std::string& wide) const {
-    for (int i = 0; i < encoding_.unit; ++i) {
-      wide += static_cast<char>(code >> 8 * (encoding_.is_big_endian ? encoding_.unit - 1 - i : i));
-    }
-  }
-
   Sink& sink_;
-  Encoding encoding_;
-  std::string pending_;
+  std::optional<Converter> converter_;
 };
 
 bool looks_like_text(std::string_view text) {
@@ -147,54 +129,34 @@ bool looks_like_text(std::string_view text) {
 
 std::optional<Encoding> encoding_of(std::string_view head) {
   head = head.substr(0, 4096);
-  for (const Encoding marked :
-       {Encoding{4, false, true}, Encoding{4, true, true}, Encoding{2, false, true},
-        Encoding{2, true, true}, Encoding{1, false, true}}) {
-    if (head.starts_with(mark_of(marked)) && looks_like_text(decode_head(head, marked))) {
+  for (std::size_t index = 1; index < kForms.size(); ++index) {
+    const auto marked = static_cast<Encoding>(index);
+    if (head.starts_with(form_of(marked).mark) && looks_like_text(decode_head(head, marked))) {
       return marked;
     }
   }
-  if (looks_like_text(head)) return Encoding{};
-  // UTF-16 without a mark is told by its ASCII, in which every second byte is 0.
-  for (const Encoding unmarked : {Encoding{2, false, false}, Encoding{2, true, false}}) {
-    const std::string text = decode_head(head, unmarked);
-    if (text.size() > 2 && text.size() * 10 <= head.size() * 6 && looks_like_text(text)) {
-      return unmarked;
-    }
-  }
-  return {};
+  return looks_like_text(head) ? std::optional(Encoding::kBytes) : std::nullopt;
 }
 
 SourcePtr decoded(SourcePtr source, Encoding encoding) {
-  read_up_to(*source, mark_of(encoding).size());
-  return encoding.unit == 1 ? std::move(source)
-                            : std::make_unique<Decoder>(std::move(source), encoding);
+  const Form& form = form_of(encoding);
+  read_up_to(*source, form.mark.size());
+  return form.unit == 1 ? std::move(source) : std::make_unique<Decoder>(std::move(source), form);
 }
 
 std::string decode_head(std::string_view head, Encoding encoding) {
-  head.remove_prefix(std::min(head.size(), mark_of(encoding).size()));
-  if (encoding.unit == 1) return std::string(head);
-  std::string text;
-  narrow(head, encoding, text);
-  return text;
+  const Form& form = form_of(encoding);
+  head.remove_prefix(std::min(head.size(), form.mark.size()));
+  if (form.unit == 1) return std::string(head);
+  return Converter(form.name, "UTF-8", form.unit, kReplacement).convert(head);
 }
 
-SinkPtr encoded(Sink& sink, Encoding encoding) { return std::make_unique<Encoder>(sink, encoding); }
+SinkPtr encoded(Sink& sink, Encoding encoding) {
+  return std::make_unique<Encoder>(sink, form_of(encoding));
+}
 
-std::string as_utf8(std::string_view text) {
-  std::string_view rest = text;
-  while (!rest.empty() && first_character(rest)) rest.remove_prefix(utf8_length(rest[0]));
-  if (rest.empty()) return std::string(text);
-
-  // Windows-1252 is Latin-1 but for these 32.
-  constexpr std::u16string_view kFrom0x80 =
-      u"€\u0081‚ƒ„…†‡ˆ‰Š‹Œ\u008dŽ\u008f\u0090‘’“”•–—˜™š›œ\u009džŸ";
-  std::string converted;
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    append_utf8(byte >= 0x80 && byte < 0xa0 ? kFrom0x80[byte - 0x80] : byte, converted);
-  }
-  return converted;
+std::string from_code_page(std::string_view text, const std::string& code_page) {
+  return Converter(code_page.c_str(), "UTF-8", 1, kReplacement).convert(text);
 }
 
 }  // namespace whynan::io

@@ -10,12 +10,9 @@
 
 namespace whynan::io {
 
-// Text of one byte per unit is never converted, so that a repair can copy it byte for byte.
-struct Encoding {
-  int unit = 1;  // In bytes: 1, 2 or 4.
-  bool is_big_endian = false;
-  bool has_mark = false;
-};
+// What a file's byte-order mark says; nothing is guessed. Text without a mark is never converted:
+// a repair copies it byte for byte, and a report escapes the bytes that are not UTF-8.
+enum class Encoding { kBytes, kMarkedUtf8, kUtf32Le, kUtf32Be, kUtf16Le, kUtf16Be };
 
 // None for binary data.
 std::optional<Encoding> encoding_of(std::string_view head);
@@ -25,8 +22,8 @@ std::string decode_head(std::string_view head, Encoding encoding);
 // The reverse of `decoded`.
 SinkPtr encoded(Sink& sink, Encoding encoding);
 
-// For a name or a path out of a text: what is not valid UTF-8 is taken as Windows-1252.
-std::string as_utf8(std::string_view text);
+// As UTF-8, for a format that states its code page. Throws for one that the system lacks.
+std::string from_code_page(std::string_view text, const std::string& code_page);
 
 struct Line {
   std::string_view text;

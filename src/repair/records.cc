@@ -69,7 +69,7 @@ class Mender {
       const auto& harmful = found == harmful_.end() ? only_non_finite : found->second;
       const auto look_at = [&](double value) {
         if (!harm.empty() || !harmful.contains(value)) return;
-        harm = fmt::format("`{}` holds {}", io::as_utf8(feature.key), rules::number(value));
+        harm = fmt::format("`{}` holds {}", feature.key, rules::number(value));
       };
       for (const float value : feature.floats) look_at(value);
       for (const std::int64_t value : feature.ints) look_at(static_cast<double>(value));

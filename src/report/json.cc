@@ -62,7 +62,7 @@ Json encode(const std::variant<Types...>& value) {
 
 Json encode(const Excerpt& excerpt) {
   const std::string text = valid_utf8(excerpt.text);
-  // U+FFFD is longer than the byte that it replaces, so the offsets move with it.
+  // An escape is longer than the byte that it replaces, so the offsets move with it.
   const auto moved = [&](int offset) {
     if (text == excerpt.text || offset < 0) return offset;
     return static_cast<int>(valid_utf8(std::string_view(excerpt.text).substr(0, offset)).size());

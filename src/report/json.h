@@ -8,7 +8,7 @@
 namespace whynan::report {
 
 // Strict JSON that ends with a line break. Non-finite numbers become "nan", "inf" and "-inf", and
-// bytes that are not UTF-8 become U+FFFD.
+// bytes that are not UTF-8 become escapes such as `\xe9`.
 std::string to_json(const ReportData& report);
 
 // The same on one line, with the curves of the findings: for another process, or a capsule.

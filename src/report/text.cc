@@ -1,12 +1,12 @@
 #include "report/text.h"
 
 #include <fmt/core.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <utility>
 
 namespace whynan::report {
@@ -14,58 +14,33 @@ namespace {
 
 constexpr int kTabWidth = 4;
 
-struct Range {
-  std::uint32_t first;
-  std::uint32_t last;
-};
-
-// C0 and C1 controls, line separators, and the marks that reverse the direction of text.
-constexpr auto kControls =
-    std::to_array<Range>({{0x00, 0x1F}, {0x7F, 0x9F}, {0x2028, 0x202E}, {0x2066, 0x2069}});
-constexpr auto kZeroWidth =
-    std::to_array<Range>({{0x0300, 0x036F}, {0x200B, 0x200F}, {0xFE00, 0xFE0F}, {0xFEFF, 0xFEFF}});
-// The main East Asian and emoji blocks. `wcwidth` would tie the output to the process's locale.
-constexpr auto kDoubleWidth = std::to_array<Range>({{0x1100, 0x115F},
-                                                    {0x2E80, 0xA4CF},
-                                                    {0xAC00, 0xD7A3},
-                                                    {0xF900, 0xFAFF},
-                                                    {0xFE30, 0xFE6F},
-                                                    {0xFF00, 0xFF60},
-                                                    {0xFFE0, 0xFFE6},
-                                                    {0x1F300, 0x1FAFF},
-                                                    {0x20000, 0x3FFFD}});
-
-bool is_in(std::span<const Range> ranges, std::uint32_t code) {
-  return std::ranges::any_of(
-      ranges, [code](Range range) { return range.first <= code && code <= range.last; });
-}
-
 struct Character {
-  std::uint32_t code;
+  std::int32_t code;
   std::size_t size;
 };
 
 std::optional<Character> first_character(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return Character{lead, 1};
-  if (lead < 0xC0 || lead >= 0xF8) return std::nullopt;
-
-  const std::size_t size = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  if (text.size() < size) return std::nullopt;
-  std::uint32_t code = lead & (0x7FU >> size);
-  for (const char byte : text.substr(1, size - 1)) {
-    const auto bits = static_cast<unsigned char>(byte);
-    if ((bits & 0xC0U) != 0x80) return std::nullopt;
-    code = (code << 6U) | (bits & 0x3FU);
-  }
-
-  constexpr std::array<std::uint32_t, 5> kSmallestOfSize = {0, 0, 0x80, 0x800, 0x10000};
-  const bool is_surrogate = 0xD800 <= code && code <= 0xDFFF;
-  if (code < kSmallestOfSize[size] || code > 0x10FFFF || is_surrogate) return std::nullopt;
-  return Character{code, size};
+  std::int32_t code = 0;
+  const auto size =
+      utf8proc_iterate(reinterpret_cast<const std::uint8_t*>(text.data()), std::ssize(text), &code);
+  if (size <= 0) return std::nullopt;
+  return Character{code, static_cast<std::size_t>(size)};
 }
 
-Glyph escape(std::uint32_t code, std::size_t offset) {
+// Controls, line separators, and the marks that reverse the direction of text.
+bool steers_a_terminal(std::int32_t code) {
+  constexpr std::array kCategories{UTF8PROC_CATEGORY_CC, UTF8PROC_CATEGORY_ZL,
+                                   UTF8PROC_CATEGORY_ZP};
+  constexpr std::array kDirections{
+      UTF8PROC_BIDI_CLASS_LRE, UTF8PROC_BIDI_CLASS_RLE, UTF8PROC_BIDI_CLASS_LRO,
+      UTF8PROC_BIDI_CLASS_RLO, UTF8PROC_BIDI_CLASS_PDF, UTF8PROC_BIDI_CLASS_LRI,
+      UTF8PROC_BIDI_CLASS_RLI, UTF8PROC_BIDI_CLASS_FSI, UTF8PROC_BIDI_CLASS_PDI};
+  const int direction = utf8proc_get_property(code)->bidi_class;
+  return std::ranges::count(kCategories, utf8proc_category(code)) > 0 ||
+         std::ranges::count(kDirections, direction) > 0;
+}
+
+Glyph escape(std::int32_t code, std::size_t offset) {
   std::string text = code < 0x100 ? fmt::format("\\x{:02x}", code) : fmt::format("\\u{:04x}", code);
   const int width = static_cast<int>(text.size());
   return {std::move(text), width, offset};
@@ -93,7 +68,8 @@ std::string valid_utf8(std::string_view text) {
   std::string valid;
   while (!text.empty()) {
     const auto character = first_character(text);
-    valid += character ? text.substr(0, character->size) : "\xEF\xBF\xBD";
+    valid += character ? text.substr(0, character->size)
+                       : escape(static_cast<unsigned char>(text.front()), 0).text;
     text.remove_prefix(character ? character->size : 1);
   }
   return valid;
@@ -111,11 +87,10 @@ std::vector<Glyph> glyphs_of(std::string_view text) {
     const auto [code, size] = *character;
     if (code == '\t') {
       glyphs.push_back({std::string(kTabWidth, ' '), kTabWidth, offset});
-    } else if (is_in(kControls, code)) {
+    } else if (steers_a_terminal(code)) {
       glyphs.push_back(escape(code, offset));
     } else {
-      const int width = is_in(kZeroWidth, code) ? 0 : is_in(kDoubleWidth, code) ? 2 : 1;
-      glyphs.push_back({std::string(text.substr(offset, size)), width, offset});
+      glyphs.push_back({std::string(text.substr(offset, size)), utf8proc_charwidth(code), offset});
     }
     offset += size;
   }

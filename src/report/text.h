@@ -7,7 +7,7 @@
 
 namespace whynan::report {
 
-// `text` with U+FFFD in place of each byte that is not part of a UTF-8 character.
+// `text` with an escape such as `\xe9` in place of each byte that is not part of a UTF-8 character.
 std::string valid_utf8(std::string_view text);
 
 // One character as a terminal should get it.

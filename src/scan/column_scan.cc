@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "io/text.h"
-
 namespace whynan::scan {
 namespace {
 
@@ -69,7 +67,7 @@ rules::FaultyCells* ColumnScan::count_fault(std::size_t column, std::int64_t rec
 
 void ColumnScan::keep(std::size_t column, rules::FaultyCells& faulty, Place place,
                       std::string_view text) const {
-  std::string shown = io::as_utf8(text);
+  std::string shown(text);
   const std::size_t end = std::min(shown.find_first_of("\r\n"), kLongestText);
   if (end < shown.size()) shown = shown.substr(0, end) + "...";
   if (faulty.texts.size() < rules::kTextsNamed && std::ranges::count(faulty.texts, shown) == 0) {

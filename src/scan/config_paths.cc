@@ -267,7 +267,7 @@ fs::path full_path(const fs::path& path) {
 bool is_image_list(const fs::path& path) { return lower_case(path.extension().native()) == ".txt"; }
 
 fs::path listed_image(const fs::path& list, std::string_view line) {
-  const fs::path written = written_path(io::as_utf8(trimmed(line)));
+  const fs::path written = written_path(trimmed(line));
   const fs::path beside = (list.parent_path() / written).lexically_normal();
   return written.native().starts_with("./") || !io::is_there(written) ? beside : written;
 }

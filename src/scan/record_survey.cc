@@ -7,7 +7,7 @@ formats::RecordReader records_of(const Input& input) {
 }
 
 Place place_of(const Input& input, const formats::Record& record, std::string_view key) {
-  return {.file = input.name, .record = record.index, .field = io::as_utf8(key)};
+  return {.file = input.name, .record = record.index, .field = std::string(key)};
 }
 
 void RecordSurvey::add(const formats::Record& record,

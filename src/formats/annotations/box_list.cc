@@ -8,7 +8,6 @@
 #include "formats/annotations/box_columns.h"
 #include "io/files.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats::annotations {
 namespace {
@@ -92,7 +91,7 @@ class GroupReader {
   Sample image_of(const CsvRow& row) const {
     return {.layout = Layout::kBoxList,
             .line = row.line,
-            .name = io::as_utf8(cell(row, columns_.image)),
+            .name = std::string(cell(row, columns_.image)),
             .is_normalised = columns_.is_normalised,
             .stated_width = side(row, columns_.width),
             .stated_height = side(row, columns_.height)};
@@ -141,7 +140,7 @@ class GroupReader {
     box.corners = columns_.corners_of(values);
     box.is_oriented = has_angle(row);
     box.class_id = whole_number(label);
-    if (!box.class_id) box.class_name = io::as_utf8(label);
+    if (!box.class_id) box.class_name = label;
     return {};
   }
 

@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "base/text.h"
-#include "io/text.h"
 
 namespace whynan::formats::annotations {
 
@@ -26,13 +25,12 @@ std::string number_text(double value) { return fmt::format("{:.12g}", value + 0.
 
 std::string quotable(std::string_view line) {
   constexpr std::size_t kLongest = 200;
-  return line.size() <= kLongest ? io::as_utf8(line) : std::string();
+  return line.size() <= kLongest ? std::string(line) : std::string();
 }
 
 std::string cited(std::string_view value) {
   constexpr std::size_t kLongest = 40;
-  return fmt::format("`{}{}`", io::as_utf8(value.substr(0, kLongest)),
-                     value.size() > kLongest ? "..." : "");
+  return fmt::format("`{}{}`", value.substr(0, kLongest), value.size() > kLongest ? "..." : "");
 }
 
 std::filesystem::path stated_path(std::string_view text) {

@@ -10,7 +10,6 @@
 #include "formats/annotations/file.h"
 #include "formats/annotations/plain_numbers.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats::annotations {
 namespace {
@@ -153,16 +152,20 @@ const JsonValue* JsonValue::find(std::string_view name) const {
 std::string JsonValue::text() const {
   if (!is(Type::kString)) return std::string(token);
   if (token.find('\\') != std::string_view::npos) {
+    // Parsing would refuse bytes that are not UTF-8, while unescaping lets them pass.
     thread_local ondemand::parser parser;
-    const simdjson::padded_string padded(io::as_utf8(token));
-    ondemand::document document;
+    const simdjson::padded_string padded(token.substr(1));
+    const ondemand::raw_json_string raw(reinterpret_cast<const std::uint8_t*>(padded.data()));
+    std::vector<std::uint8_t> buffer(token.size() + simdjson::SIMDJSON_PADDING);
+    std::uint8_t* free = buffer.data();
     std::string_view unescaped;
     // Half a surrogate pair, which Python lets pass, stays as it is written.
-    if (!parser.iterate(padded).get(document) && !document.get_string().get(unescaped)) {
+    if (!parser.allocate(simdjson::SIMDJSON_PADDING) &&
+        !parser.unescape(raw, free).get(unescaped)) {
       return std::string(unescaped);
     }
   }
-  return io::as_utf8(token.substr(1, token.size() - 2));
+  return std::string(token.substr(1, token.size() - 2));
 }
 
 }  // namespace whynan::formats::annotations

@@ -61,7 +61,8 @@ class Document {
     }
     if (trimmed(text_).empty()) throw io::ReadError(ErrorKind::kTruncated, "it is empty");
     const auto result =
-        xml_.load_buffer(text_.data(), text_.size(), pugi::parse_default, pugi::encoding_utf8);
+        xml_.load_buffer(text_.data(), text_.size(), pugi::parse_default | pugi::parse_declaration,
+                         pugi::encoding_utf8);
     if (!result && (text_.find("</annotation") == kNowhere || !trimmed(text_).ends_with('>'))) {
       throw io::ReadError(ErrorKind::kTruncated, "the XML breaks off before `</annotation>`",
                           line_at(text_.size() - 1));
@@ -79,6 +80,16 @@ class Document {
   const std::string& text() const { return text_; }
   xml_node root() const { return xml_.document_element(); }
   std::int64_t line_of(xml_node node) const { return line_at(node.offset_debug()); }
+
+  // The file is parsed as bytes, so that a repair can splice it. Its names must match those of
+  // other files, so they follow the code page that it declares.
+  std::string name_in(xml_node element) const {
+    const std::string declared = lower_case(xml_.child("xml").attribute("encoding").value());
+    const bool is_code_page = declared.starts_with("iso-8859-") ||
+                              declared.starts_with("windows-") || declared.starts_with("gb");
+    const std::string_view name = value_of(element);
+    return is_code_page ? io::from_code_page(name, declared) : std::string(name);
+  }
 
   std::string quote(xml_node node) const {
     const std::string_view rest = std::string_view(text_).substr(line_starts_[line_of(node) - 1]);
@@ -179,10 +190,9 @@ void add_object(const Document& document, xml_node object, Sample& sample) {
   const xml_node bounds = object.child("bndbox");
   const xml_node shown = bounds ? bounds : object;
   const std::size_t position = sample.boxes.size();
-  Box& box =
-      sample.boxes.emplace_back(Box{.class_name = io::as_utf8(value_of(object.child("name"))),
-                                    .line = document.line_of(shown),
-                                    .text = document.quote(shown)});
+  Box& box = sample.boxes.emplace_back(Box{.class_name = document.name_in(object.child("name")),
+                                           .line = document.line_of(shown),
+                                           .text = document.quote(shown)});
   box.is_oriented = is_oriented(object);
   const auto refuse = [&](xml_node node, std::string message) {
     add_flaw(document, node, {.message = std::move(message), .box = position}, sample);
@@ -217,7 +227,7 @@ Sample sample_of(const Document& document, const File& file) {
   const xml_node size = root.child("size");
   Sample sample{.layout = Layout::kVoc,
                 .line = document.line_of(size ? size : root),
-                .name = io::as_utf8(value_of(root.child("filename"))),
+                .name = document.name_in(root.child("filename")),
                 .stated_width = whole_number(value_of(size.child("width"))),
                 .stated_height = whole_number(value_of(size.child("height")))};
   sample.image_paths = image_paths(file.path, sample.name);

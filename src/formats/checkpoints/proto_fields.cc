@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -35,7 +34,7 @@ std::string ProtoFile::bytes(std::uint64_t offset, std::uint64_t size) {
 }
 
 std::string ProtoFile::text(const ProtoField& field) {
-  return io::as_utf8(bytes(field.offset, std::min(field.size, kLongestName)));
+  return bytes(field.offset, std::min(field.size, kLongestName));
 }
 
 std::uint64_t ProtoFile::varint(std::uint64_t& at) {

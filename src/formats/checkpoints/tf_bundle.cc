@@ -16,7 +16,6 @@
 #include "io/paths.h"
 #include "io/plain_file.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -108,7 +107,7 @@ Shape shape_in(pbf_reader shape) {
 Entry entry_in(const std::string& key, std::string_view value) {
   constexpr auto kVarint = pbf_wire_type::varint, kBytes = pbf_wire_type::length_delimited;
   // The key of a slice is 0, the variable's name, 0, 1, and the slice's bounds.
-  Entry entry{.key = io::as_utf8(key[0] != 0 ? key : key.substr(1, key.find('\0', 1) - 1))};
+  Entry entry{.key = std::string(key[0] != 0 ? key : key.substr(1, key.find('\0', 1) - 1))};
   for (pbf_reader reader(value.data(), value.size()); reader.next();) {
     // clang-format off
     switch (reader.tag_and_type()) {

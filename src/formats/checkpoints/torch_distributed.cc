@@ -10,7 +10,6 @@
 #include "io/files.h"
 #include "io/paths.h"
 #include "io/plain_file.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -50,7 +49,7 @@ std::vector<Part> read_parts(const fs::path& index) {
     const auto of_place = [&](std::string_view key) {
       return attribute_of(places->entries[at + 1], key);
     };
-    by_name[name].push_back({io::as_utf8(name), std::string(text_of(of_place("relative_path"))),
+    by_name[name].push_back({std::string(name), std::string(text_of(of_place("relative_path"))),
                              static_cast<std::uint64_t>(integer_of(of_place("offset")).value_or(0)),
                              static_cast<std::uint64_t>(integer_of(of_place("length")).value_or(0)),
                              node_of(of_place("transform_descriptors")) != nullptr});

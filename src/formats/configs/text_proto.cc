@@ -7,7 +7,6 @@
 #include "base/text.h"
 #include "formats/configs/config.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -55,7 +54,7 @@ class Parser {
     const std::string_view rest = text_.substr(at_, 24);
     const std::string found =
         rest.empty() ? "the end of the file"
-                     : "`" + io::as_utf8(rest.substr(0, rest.find_first_of("\r\n"))) + "`";
+                     : "`" + std::string(rest.substr(0, rest.find_first_of("\r\n"))) + "`";
     fail(Kind::kCorrupt, fmt::format("expected {}, but found {}", what, found));
   }
 
@@ -142,7 +141,6 @@ class Parser {
         read_string(setting.value);
         setting.end = at_;
       }
-      setting.value = io::as_utf8(setting.value);
       return;
     }
     setting.value = read_word();

@@ -12,7 +12,6 @@
 #include "base/text.h"
 #include "formats/configs/config.h"
 #include "io/read_error.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -130,12 +129,11 @@ class Expander {
       for (const Node* item : node.items) add_value(block, key, *item, true, depth + 1);
       return;
     }
-    Setting& setting =
-        settings_.add(block, io::as_utf8(key.value), is_item ? node.start : key.start);
+    Setting& setting = settings_.add(block, key.value, is_item ? node.start : key.start);
     setting.is_item = is_item;
     setting.is_block = node.shape == Node::Shape::kMap;
     if (setting.is_block) return add_fields(setting, node, depth);
-    setting.value = io::as_utf8(node.value);
+    setting.value = node.value;
     setting.number = number_of(node.value);
     if (!node.value.empty()) locate(setting, node);
   }
@@ -208,8 +206,7 @@ std::string for_parser(std::string text, Syntax syntax) {
     throw io::ReadError(Kind::kUnchecked, "it is no YAML until its template is filled in", line);
   }
   // The parser's words do not reveal what an editor does not show.
-  std::string message =
-      fmt::format("it is not valid {}: {}", is_yaml ? "YAML" : "JSON", io::as_utf8(error.msg));
+  std::string message = fmt::format("it is not valid {}: {}", is_yaml ? "YAML" : "JSON", error.msg);
   if (const std::size_t tab = text.find("\n\t"); is_yaml && tab != std::string::npos) {
     message += fmt::format("; line {} is indented with a tab", settings.line_at(tab + 1));
   } else if (const std::size_t space = text.find("\xC2\xA0"); space != std::string::npos) {

@@ -6,7 +6,6 @@
 
 #include "base/text.h"
 #include "formats/logs/quoted_line.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -20,7 +19,7 @@ std::string model_in(std::string_view command) {
     const std::size_t at = command.find(suffix);
     if (at == kNone) continue;
     const std::size_t begin = command.rfind(' ', at) + 1;
-    return io::as_utf8(command.substr(begin, command.find(' ', at) - begin).substr(0, 300));
+    return std::string(command.substr(begin, command.find(' ', at) - begin).substr(0, 300));
   }
   return "";
 }

@@ -16,7 +16,6 @@
 #include "formats/logs/quoted_line.h"
 #include "formats/logs/signatures.h"
 #include "formats/logs/traceback.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -40,7 +39,7 @@ std::string word_after(std::string_view text, Names leads) {
     const std::size_t at = text.find(lead);
     if (at == kNone) continue;
     const std::string_view rest = text.substr(at + lead.size(), kLongestText);
-    return io::as_utf8(rest.substr(0, rest.find_first_of(" ,)]}")));
+    return std::string(rest.substr(0, rest.find_first_of(" ,)]}")));
   }
   return "";
 }
@@ -54,7 +53,7 @@ std::optional<std::int64_t> rank_in(std::string_view text) {
 
 std::string unquoted(std::string_view word) {
   word.remove_prefix(std::min(word.find_first_not_of("'\"`"), word.size()));
-  return io::as_utf8(word.substr(0, word.find_last_not_of("'\"`.,:;") + 1));
+  return std::string(word.substr(0, word.find_last_not_of("'\"`.,:;") + 1));
 }
 
 // For an exception of no known signature.
@@ -252,7 +251,7 @@ class MessageReader::State {
     if (!error || is_notice(error->meaning)) {
       error = message_at(line, meaning_of_words(text), begin, begin + text.size());
     }
-    error->text = io::as_utf8(quote_line({text}, 0, text.size()).text);
+    error->text = quote_line({text}, 0, text.size()).text;
     error->is_raised = true;
     if (!error->rank) error->rank = spawned_rank_;
     if (error->meaning == Meaning::kNanBackward) {
@@ -296,7 +295,7 @@ class MessageReader::State {
                           .source = quote_line(line, begin, end),
                           .rank = line.rank ? line.rank : rank_in(line.text),
                           .step = line.step};
-    message.text = io::as_utf8(
+    message.text = std::string(
         trimmed(std::string_view(message.source.text).substr(std::size_t(message.source.begin))));
     if (is_numeric(meaning)) message.host = word_after(line.text, {", node: ", " on node "});
     return message;
@@ -354,7 +353,7 @@ class MessageReader::State {
     }
     awaits_text_ = false;
     error.source = quote_line(line);
-    error.text += " " + io::as_utf8(trimmed(error.source.text));
+    error.text += " " + std::string(trimmed(error.source.text));
     error.meaning = meaning_of_words(text);
     return true;
   }

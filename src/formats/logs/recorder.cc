@@ -4,8 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "io/text.h"
-
 namespace whynan::formats {
 namespace {
 
@@ -69,7 +67,7 @@ CurveRecorder::Track* CurveRecorder::open_track(const Reading& reading) {
   ++count;
   by_id_[id_of(name)] = tracks_.size();
   Curve curve{
-      .name = name.measure == Measure::kLossScale ? "loss scale" : io::as_utf8(reading.spelling),
+      .name = name.measure == Measure::kLossScale ? "loss scale" : std::string(reading.spelling),
       .measure = name.measure,
       .is_total = name.is_total,
       .is_evaluation = name.split == Split::kEvaluation};

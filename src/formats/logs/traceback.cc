@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "evidence/settings.h"
-#include "io/text.h"
 
 namespace whynan::formats {
 namespace {
@@ -57,7 +56,7 @@ std::optional<StackFrame> plain_frame_in(std::string_view line) {
   const std::size_t end = rest.substr(0, kLongestPath).find(kLine);
   const auto number = end == kNone ? std::nullopt : number_at(rest.substr(end + kLine.size()));
   if (!number) return {};
-  StackFrame frame{{io::as_utf8(rest.substr(0, end)), *number}, column};
+  StackFrame frame{{std::string(rest.substr(0, end)), *number}, column};
   if (const std::size_t in = rest.find(", in ", end); in != kNone) {
     const std::size_t code = rest.find(' ', in + 5);
     if (code != kNone) frame.source.text = trimmed(rest.substr(code, kLongestPath));
@@ -101,7 +100,7 @@ std::optional<StackFrame> frame_in(std::string_view line) {
   if (!is_frame || suffix == kNone || suffix < start || line.find(' ', start) < suffix) return {};
   const auto number = number_at(line.substr(suffix + 4));
   if (!number) return {};
-  return StackFrame{{io::as_utf8(line.substr(start, suffix + 3 - start)), *number}, 0};
+  return StackFrame{{std::string(line.substr(start, suffix + 3 - start)), *number}, 0};
 }
 
 CodeOwner owner_of(std::string_view path) {

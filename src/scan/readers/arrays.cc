@@ -45,7 +45,7 @@ void scan_npz(const Input& input, Results& results) {
   for (const formats::ZipMember& member : archive.members()) {
     const auto name = formats::npz_key(member.name);
     if (!name) {
-      if (member.size > 0) scan.pass_over({io::as_utf8(member.name)}, "it is no .npy file");
+      if (member.size > 0) scan.pass_over({member.name}, "it is no .npy file");
       continue;
     }
     try {

@@ -158,7 +158,7 @@ void scan_records(const Input& input, Results& results) {
   io::relay<Batch>(input.idle_cores, take, work, hand_in);
 
   for (const auto& [key, profile] : survey.profiles) {
-    rules::check_magnitudes(profile, {.file = input.name, .field = io::as_utf8(key)},
+    rules::check_magnitudes(profile, {.file = input.name, .field = std::string(key)},
                             results.findings);
   }
   if (survey.needs_examples(input)) {

@@ -63,17 +63,26 @@ TEST(Compression, AStreamThatIsCutShortIsNeverTakenForWhole) {
 
 TEST(Text, EveryEncodingGoesThereAndBack) {
   const std::string text = long_text();
-  for (const Encoding encoding : {Encoding{1, false, true}, Encoding{2, false, true},
-                                  Encoding{2, true, true}, Encoding{4, false, true}}) {
+  for (const Encoding encoding : {Encoding::kBytes, Encoding::kMarkedUtf8, Encoding::kUtf16Le,
+                                  Encoding::kUtf16Be, Encoding::kUtf32Le, Encoding::kUtf32Be}) {
     Collector collector;
     const SinkPtr sink = encoded(collector, encoding);
     for (std::size_t i = 0; i < text.size(); i += 7) sink->write(text.substr(i, 7));
-    const Encoding told = encoding_of(collector.bytes).value_or(Encoding{0});
-    EXPECT_EQ(told.unit, encoding.unit);
-    EXPECT_EQ(read_all(*decoded(open_memory(collector.bytes), told)), text);
+    EXPECT_EQ(encoding_of(collector.bytes), encoding);
+    EXPECT_EQ(read_all(*decoded(open_memory(collector.bytes), encoding)), text);
   }
   EXPECT_FALSE(encoding_of(std::string("\x93NUMPY\x01\0v\0\0\0\x01\x02", 14)));
-  EXPECT_EQ(as_utf8("caf\xe9 \x80"), "café €");
+}
+
+TEST(Text, NoEncodingIsGuessed) {
+  EXPECT_FALSE(encoding_of(std::string("l\0o\0s\0s\0", 8)));
+  EXPECT_EQ(encoding_of("\xf6\xe5\xed\xe0"), Encoding::kBytes);
+  EXPECT_EQ(from_code_page("\xf6\xe5\xed\xe0", "windows-1251"), "цена");
+}
+
+TEST(Text, HalfASurrogatePairCostsOneCharacter) {
+  EXPECT_EQ(decode_head(std::string("\xff\xfex\0\0\xd8y\0\0\xdcz\0", 12), Encoding::kUtf16Le),
+            "x\uFFFDy\uFFFDz");
 }
 
 TEST(Text, LinesKeepTheirEndings) {

@@ -195,9 +195,14 @@ TEST(Text, ControlCharactersAndInvalidBytesAreEscaped) {
   EXPECT_EQ(printable("a\x1b[2J\xff\xc2\x9b"), "a\\x1b[2J\\xff\\x9b");
 }
 
+TEST(Text, WidthsAndMarksOfDirectionFollowUnicode) {
+  EXPECT_EQ(width_of("e\u0301損🙂\u0e34✅"), 7);
+  EXPECT_EQ(printable("\u202e\u202c\u2066\u2069\u2028"), R"(\u202e\u202c\u2066\u2069\u2028)");
+}
+
 TEST(Text, OverlongFormsSurrogatesAndCutCharactersAreInvalid) {
   for (const std::string bad : {"\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe6\x90"}) {
-    EXPECT_THAT(valid_utf8(bad), AllOf(StartsWith("\xef\xbf\xbd"), Not(HasSubstr(bad))));
+    EXPECT_THAT(valid_utf8(bad), AllOf(StartsWith("\\x"), Not(HasSubstr(bad))));
   }
   EXPECT_EQ(valid_utf8("aé損🙂"), "aé損🙂");
 }
