@@ -5,7 +5,7 @@ set -euo pipefail
 case "${1:-}" in
   build)
     packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-dev python3-venv
-      libcli11-dev libfast-float-dev libfmt-dev libhwy-dev libisal-dev libjpeg-dev
+      libcereal-dev libcli11-dev libfast-float-dev libfmt-dev libhwy-dev libisal-dev libjpeg-dev
       libprotozero-dev libpugixml-dev libsimdjson-dev libspng-dev libutf8proc-dev
       libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev
       libgmock-dev libgtest-dev librapidcheck-dev) ;;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <sstream>
 #include <stdexcept>
 
 #include "evidence/checkpoint.h"
@@ -40,6 +41,22 @@ struct Answer {
   Results results{};
 };
 
+template <class... Parts>
+std::string packed(const Parts&... parts) {
+  std::ostringstream bytes;
+  cereal::BinaryOutputArchive archive(bytes);
+  archive(parts...);
+  return std::move(bytes).str();
+}
+
+// Reads the first parts of a message. Throws `std::runtime_error` for bytes that end too soon.
+template <class... Parts>
+void unpack(std::string_view message, Parts&... parts) {
+  std::istringstream bytes{std::string(message)};
+  cereal::BinaryInputArchive archive(bytes);
+  archive(parts...);
+}
+
 std::vector<std::vector<File*>> batches_of(std::vector<File*> files) {
   std::ranges::sort(files, std::greater(), [](const File* file) { return file->input.size; });
   std::int64_t total = 0;
@@ -68,21 +85,20 @@ std::string task_for(const std::vector<File*>& batch, bool is_deep) {
     task.files.push_back(
         {input.path, input.name, input.size, input.is_named, input.purpose, known->second});
   }
-  packing::Packer packer;
-  packer.put(std::string(WHYNAN_VERSION));
-  packer.put(task);
-  return packer.take();
+  return packed(std::string(WHYNAN_VERSION), task);
 }
 
 void take_answers(const Scan& scan, const std::vector<File*>& batch, const Outcome& outcome) {
-  packing::Unpacker answers(outcome.answer);
-  for (File* file : batch) {
+  std::vector<Answer> answers;
+  if (outcome.failure.empty()) unpack(outcome.answer, answers);
+  for (std::size_t index = 0; index < batch.size(); ++index) {
+    File* file = batch[index];
     file->is_done = true;
     if (!outcome.failure.empty()) {
       file->results.skipped.push_back({file->input.name, outcome.failure, true});
       continue;
     }
-    auto answer = answers.next<Answer>();
+    Answer& answer = answers.at(index);
     if (answer.reader) file->reader = &scan.readers.at(*answer.reader);
     file->input.compression = answer.compression;
     file->input.encoding = answer.encoding;
@@ -111,12 +127,14 @@ void scan_on_cluster(const Scan& scan, std::vector<File*> files, const Options& 
 }
 
 std::string run_task(std::string_view bytes, const std::vector<Reader>& lent_readers) {
-  packing::Unpacker unpacker(bytes);
-  if (const auto version = unpacker.next<std::string>(); version != WHYNAN_VERSION) {
+  std::string version;
+  unpack(bytes, version);
+  if (version != WHYNAN_VERSION) {
     throw std::runtime_error(
         fmt::format("the worker has whynan {}, and needs {}", WHYNAN_VERSION, version));
   }
-  const auto task = unpacker.next<Task>();
+  Task task;
+  unpack(bytes, version, task);
   Scan scan{.readers = readers_after(lent_readers)};
   std::vector<File*> files;
   files.reserve(task.files.size());
@@ -133,13 +151,13 @@ std::string run_task(std::string_view bytes, const std::vector<Reader>& lent_rea
   const Options options{.is_deep = task.is_deep, .jobs = 1};
   scan_on_threads(scan, files, options);
 
-  packing::Packer packer;
+  std::vector<Answer> answers;
   for (File& file : scan.files) {
     Answer answer{{}, file.input.compression, file.input.encoding, std::move(file.results)};
     if (file.reader) answer.reader = file.reader - scan.readers.data();
-    packer.put(answer);
+    answers.push_back(std::move(answer));
   }
-  return packer.take();
+  return packed(answers);
 }
 
 }  // namespace whynan::scan

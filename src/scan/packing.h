@@ -1,21 +1,25 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
+#include <cereal/archives/binary.hpp>
+#include <cereal/types/array.hpp>
+#include <cereal/types/map.hpp>
+#include <cereal/types/memory.hpp>
+#include <cereal/types/optional.hpp>
+#include <cereal/types/set.hpp>
+#include <cereal/types/string.hpp>
+#include <cereal/types/tuple.hpp>
+#include <cereal/types/utility.hpp>
+#include <cereal/types/variant.hpp>
+#include <cereal/types/vector.hpp>
+#include <concepts>
 #include <filesystem>
-#include <memory>
-#include <optional>
-#include <stdexcept>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <type_traits>
-#include <utility>
-#include <variant>
 
-// Plain data as bytes, between two processes of one version of whynan. It finds a struct's members
-// by itself, so one that is added later cannot be forgotten; the libraries that Debian 12 has need
-// each member listed. A class with private members offers them through `members()`.
+// Teaches cereal the scan's structs, for messages between two processes of one version of whynan.
+// It finds a struct's members by itself, so one that is added later cannot be forgotten; the Boost
+// of Debian 12 has no PFR to do so. A class with private members offers them through `members()`.
 namespace whynan::scan::packing {
 
 struct AnyMember {
@@ -65,117 +69,35 @@ auto members_of(T& value) {
 #undef WHYNAN_MEMBERS
 }
 
-template <class T, template <class...> class Template>
-inline constexpr bool kIs = false;
-template <template <class...> class Template, class... Arguments>
-inline constexpr bool kIs<Template<Arguments...>, Template> = true;
-
-template <class T>
-concept TupleLike = requires { std::tuple_size<T>::value; };
-
-class Packer {
- public:
-  template <class T>
-  void put(const T& value) {
-    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
-      bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      put(value.size());
-      bytes_ += value;
-    } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
-      put(value.native());
-    } else if constexpr (kIs<T, std::optional> || kIs<T, std::shared_ptr>) {
-      put(static_cast<bool>(value));
-      if (value) put(*value);
-    } else if constexpr (kIs<T, std::variant>) {
-      put(value.index());
-      std::visit([&](const auto& held) { put(held); }, value);
-    } else if constexpr (TupleLike<T>) {
-      std::apply([&](const auto&... parts) { (put(parts), ...); }, value);
-    } else if constexpr (requires { value.begin(); }) {
-      put(value.size());
-      for (const auto& element : value) put(element);
-    } else if constexpr (std::is_aggregate_v<T>) {
-      put(members_of(const_cast<T&>(value)));
-    } else {
-      put(const_cast<T&>(value).members());
-    }
-  }
-
-  std::string take() { return std::move(bytes_); }
-
- private:
-  std::string bytes_;
-};
-
-// Throws `std::runtime_error` for bytes that end too soon.
-class Unpacker {
- public:
-  explicit Unpacker(std::string_view bytes) : rest_(bytes) {}
-
-  template <class T>
-  T next() {
-    T value{};
-    fill(value);
-    return value;
-  }
-
- private:
-  std::string_view take(std::size_t count) {
-    if (count > rest_.size()) throw std::runtime_error("a message from the cluster is cut short");
-    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
-  }
-
-  template <class Tuple>
-  void fill_each(Tuple&& parts) {
-    std::apply([&](auto&... part) { (fill(part), ...); }, std::forward<Tuple>(parts));
-  }
-
-  template <class... Kinds>
-  void fill_variant(std::variant<Kinds...>& value) {
-    std::size_t before = next<std::size_t>();
-    ((before-- == 0 ? fill(value.template emplace<Kinds>()) : void()), ...);
-  }
-
-  template <class T>
-  void fill(T& value) {
-    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
-      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      value = take(next<std::size_t>());
-    } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
-      value = next<std::string>();
-    } else if constexpr (kIs<T, std::optional>) {
-      value = next<bool>() ? T(next<typename T::value_type>()) : std::nullopt;
-    } else if constexpr (kIs<T, std::shared_ptr>) {
-      using Held = std::remove_const_t<typename T::element_type>;
-      value = next<bool>() ? std::make_shared<Held>(next<Held>()) : nullptr;
-    } else if constexpr (kIs<T, std::variant>) {
-      fill_variant(value);
-    } else if constexpr (TupleLike<T>) {
-      fill_each(value);
-    } else if constexpr (requires { value.begin(); }) {
-      fill_container(value);
-    } else if constexpr (std::is_aggregate_v<T>) {
-      fill_each(members_of(value));
-    } else {
-      fill_each(value.members());
-    }
-  }
-
-  template <class T>
-  void fill_container(T& value) {
-    value.clear();
-    for (auto left = next<std::size_t>(); left > 0; --left) {
-      if constexpr (requires { typename T::mapped_type; }) {
-        fill(value[next<typename T::key_type>()]);
-      } else {
-        value.insert(value.end(), next<typename T::value_type>());
-      }
-    }
-  }
-
-  std::string_view rest_;
-};
-
 }  // namespace whynan::scan::packing
+
+namespace cereal {
+
+// `std::array` is an aggregate too, and cereal knows it.
+template <class Archive, class T>
+  requires(std::is_class_v<T> && std::is_aggregate_v<T> && !std::is_empty_v<T> &&
+           !requires { std::tuple_size<T>::value; })
+void serialize(Archive& archive, T& value) {
+  std::apply(archive, whynan::scan::packing::members_of(value));
+}
+
+template <class Archive, class T>
+  requires requires(T value) { value.members(); }
+void serialize(Archive& archive, T& value) {
+  std::apply(archive, value.members());
+}
+
+// A string converts to a path, and must not come here.
+template <class Archive, std::same_as<std::filesystem::path> Path>
+void save(Archive& archive, const Path& path) {
+  archive(path.native());
+}
+
+template <class Archive>
+void load(Archive& archive, std::filesystem::path& path) {
+  std::string text;
+  archive(text);
+  path = text;
+}
+
+}  // namespace cereal
