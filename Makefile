@@ -16,7 +16,7 @@ SHORT_SET := $(patsubst %,tests/python/test_%.py,patches sources \
   $(addprefix torch_,private causes data fixes functions healthy loops no_trace stacks) \
   $(addprefix tensorflow_,excuses no_trace report run versions))
 
-.PHONY: build demo test test-full test-stacks bench fuzz wheel format clean
+.PHONY: build demo test test-full test-stacks bench coverage fuzz wheel format clean
 .PHONY: setup test-cpp test-python test-newest test-oldest lint tidy sanitized
 .NOTPARALLEL:
 
@@ -45,6 +45,18 @@ bench: build build/datumaro
 	@scripts/install-packages.sh bench
 	@scripts/install-venv.sh dev full
 	$(BIN)/python bench/run.py $(PARTS)
+
+# Each language is measured under its own tests, and in the tests' own processes only.
+coverage: build
+	@scripts/install-packages.sh coverage
+	@scripts/install-venv.sh dev coverage
+	cmake --preset coverage
+	@$(NINJA) -C build/coverage whynan_tests
+	@find build/coverage -name '*.gcda' -delete
+	build/coverage/whynan_tests --gtest_brief=1
+	gcovr -j $(JOBS) --filter src/ --print-summary --html-details build/coverage/cpp.html build/coverage
+	COVERAGE_FILE=build/coverage/python.data $(PYTEST) --cov whynan \
+	  --cov-report term:skip-covered --cov-report html:build/coverage/python
 
 fuzz: build sanitized
 	$(BIN)/python tests/fuzz/run.py --jobs $(JOBS)

@@ -12,8 +12,9 @@ case "${1:-}" in
   lint) packages=(clang-format-19 clang-tidy-22 git) ;;
   sanitize) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   browser) packages=(chromium fonts-dejavu-core) ;;
+  coverage) packages=(gcovr) ;;
   bench) packages=(time) ;;
-  *) echo "usage: $0 build|lint|sanitize|browser|bench" >&2; exit 2 ;;
+  *) echo "usage: $0 build|lint|sanitize|browser|coverage|bench" >&2; exit 2 ;;
 esac
 
 if ! command -v dpkg-query >/dev/null; then
