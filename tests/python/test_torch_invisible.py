@@ -24,6 +24,7 @@ from conftest import assert_cause, descend, fit, network, regression, sgd
 from whynan._torch import private
 from whynan._torch.gradients import GradientCheck
 from whynan._torch.subject import Subject
+from whynan._torch.updates import UpdateCheck
 from whynan._torch.watch import Watch
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -58,6 +59,7 @@ def hooks_of_torch():
 def test_everything_is_put_back_after_the_block(ending):
     inputs, targets = regression()
     fit(network(), [(inputs, targets)])  # Torch patches itself on first use.
+    torch.utils.swap_tensors(torch.ones(1), torch.ones(1))
     before = hooks_of_torch()
     if ending == "nan":
         inputs[20] = math.nan
@@ -274,8 +276,8 @@ def assert_fault_was_owned_up_to(report, stderr):
         (Watch, "before_call"),
         (Watch, "after_call"),
         (Watch, "after_batch"),
-        (Watch, "before_update"),
-        (Watch, "after_update"),
+        (UpdateCheck, "before_update"),
+        (UpdateCheck, "after_update"),
         (Watch, "finish"),
         (GradientCheck, "check_gradients"),
     ],

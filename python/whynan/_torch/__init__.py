@@ -1,8 +1,10 @@
 """The PyTorch adapter. It records and runs experiments; the core judges.
 
-While training is healthy, `intercept` shows each call to `watch`, which keeps a `tape` of the last
-two steps and looks at losses, gradients and weights. On a bad one, `subject` has the tape played
-again under the `tracer`, or a batch fetched again by `reload`, as often as the core asks.
+While training is healthy, `intercept` shows each call to `watch`, which puts it on a `tape` of the
+last two `segments`. Checks look at `gradients`, `updates`, `statistics`, the `results` of an
+evaluation and the script's `endings`. Each hands what is bad to `adapter`, which decides whether it
+needs a diagnosis. For one, `subject` has the tape played again under the `tracer`, or a batch
+fetched again by `reload`, as often as the core asks.
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ class GradientCheck:
         self._overflow: Incident | None = None  # Under a scaler, unless a good step has followed.
         self._overflows = 0
         # Checks that would make the host wait for an accelerator, and can wait for it themselves.
-        self._put_off: list[Callable[[], None]] = []
+        self._deferred: list[Callable[[], None]] = []
         self._spoiling: Patches | None = None
         self._last_backward: Entry | None = None
 
@@ -47,12 +47,12 @@ class GradientCheck:
         """Whether a bad loss or gradient awaits its update."""
         return self._suspect is not None or self._training.aftermath.has_failure
 
-    def put_off(self, check: Callable[[], None]) -> None:
-        self._put_off.append(check)
+    def defer(self, check: Callable[[], None]) -> None:
+        self._deferred.append(check)
 
-    def catch_up(self) -> None:
-        while self._put_off:
-            self._put_off.pop(0)()
+    def run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop(0)()
 
     def on_scaling(self, scaler: Any, losses: Any) -> None:
         self._scaling = (scaler, tensors_in(losses))
@@ -70,7 +70,7 @@ class GradientCheck:
             tape.note_loss(losses[0])
         can_wait = backward.kind.is_backward and dropper is None
         if losses and tensors.is_on_accelerator(losses[0]) and can_wait:
-            self.put_off(partial(self._read_loss, backward, losses))
+            self.defer(partial(self._read_loss, backward, losses))
             return
         self._read_loss(backward, losses)
         is_alone = dropper is None and self._training.ranks.rank is None
@@ -81,7 +81,7 @@ class GradientCheck:
 
     def check_gradients(self, backward: Entry) -> None:
         training = self._training
-        if self._put_off or training.postponed or self._spoiling is not None:
+        if self._deferred or training.postponed or self._spoiling is not None:
             self._end_backward()
         history, aftermath = training.weights.history, training.aftermath
         scaling, self._scaling = self._scaling, None
@@ -222,7 +222,7 @@ class GradientCheck:
         patches, self._spoiling = self._spoiling, None
         if patches is not None:
             patches.undo()
-        self.catch_up()
+        self.run_deferred()
         self._training.investigate()
 
     def _hold(self, incident: Incident) -> None:

@@ -100,7 +100,7 @@ HOOKS = (
     Hook("TorchScript functions", Interceptor.hook_scripts, _nothing),
     Hook("`functional_call`", Interceptor.hook_functional_calls, _call_functionally, "after_call"),
     Hook("`torch.compile`", Interceptor.hook_compiling, _nothing),
-    Hook("`swap_tensors`", Interceptor.hook_swaps, _swap_tensors, "let_go"),
+    Hook("`swap_tensors`", Interceptor.hook_swaps, _swap_tensors, "drop_weak_references"),
     Hook("the fast paths of transformer layers", Interceptor.hook_fast_paths, _nothing),
     Hook("torch's functions", Interceptor.hook_torch_functions, _call_torch, "before_call", True),
     Hook(
@@ -142,7 +142,7 @@ class _Spy:
         self.training = Training(
             Options(on_nan="skip"), lambda _: None, lambda: None, lambda _: None
         )
-        self.gradients = self
+        self.gradients = self.updates = self
         self.seen: set[str] = set()
 
     def __getattr__(self, name: str) -> Callable[..., None]:

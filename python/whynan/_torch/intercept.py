@@ -258,7 +258,7 @@ class Interceptor:
 
     def _swap_tensors(self, original: Function) -> Function:
         def swap(*args: Any, **kwargs: Any) -> Any:
-            self.tell(self.watch.let_go)
+            self.tell(self.watch.drop_weak_references)
             return original(*args, **kwargs)
 
         return self.unwatched(swap)

@@ -111,7 +111,7 @@ class UpdateInterceptor:
         self._begin(optimizer, sys._getframe(1))
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         has_closure = is_outermost and callable(closure)
-        if interceptor.tell(self._watch.before_update, optimizer, has_closure):
+        if interceptor.tell(self._watch.updates.before_update, optimizer, has_closure):
             self._drop(None)
         if not has_closure:
             return None
@@ -130,7 +130,7 @@ class UpdateInterceptor:
                 weight.grad = None
             return
         try:
-            self._interceptor.tell(self._watch.after_dropped_update, optimizer)
+            self._interceptor.tell(self._watch.updates.after_dropped_update, optimizer)
         finally:
             self._end()
         raise _Dropped(loss)
@@ -139,7 +139,7 @@ class UpdateInterceptor:
         if is_dynamo_compiling() or self._optimizer is not optimizer:
             return
         try:
-            self._interceptor.tell(self._watch.after_update, optimizer)
+            self._interceptor.tell(self._watch.updates.after_update, optimizer)
         finally:
             self._end()
 
@@ -165,7 +165,7 @@ class UpdateInterceptor:
             optimizer, frame, is_hidden = self._optimizer, self._frame, not self._was_on_top
             if optimizer is None:
                 return closure(*args, **kwargs)
-            tell(self._watch.before_closure)
+            tell(self._watch.updates.before_closure)
             self._end()
             gate.show_mode(is_hidden)
             try:
@@ -174,7 +174,7 @@ class UpdateInterceptor:
                 if is_hidden:
                     gate.hide_mode()
                 self._begin(optimizer, frame)
-            if tell(self._watch.after_closure):
+            if tell(self._watch.updates.after_closure):
                 self._drop(result)
             return result
 
@@ -200,7 +200,7 @@ class UpdateInterceptor:
                 for optimizer, writes in (tell(self._count_writes) or {}).items():
                     if writes != before.get(optimizer, writes):
                         is_update = True
-                        tell(watch.after_compiled_update, optimizer)
+                        tell(watch.updates.after_compiled_update, optimizer)
             return result
 
         return call
@@ -227,7 +227,9 @@ class UpdateInterceptor:
         interceptor = self._interceptor
 
         def update(scaler: Any, /, *args: Any, **kwargs: Any) -> None:
-            is_dropped = interceptor.unwatched(interceptor.tell)(self._watch.on_scaler_update)
+            is_dropped = interceptor.unwatched(interceptor.tell)(
+                self._watch.updates.on_scaler_update
+            )
             state = scaler.state_dict() if is_dropped else None
             original(scaler, *args, **kwargs)
             if state:

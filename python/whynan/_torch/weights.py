@@ -102,7 +102,7 @@ class Weights:
             self.history = _core.History()
             names = self.names()
             self.history.weight_names = [names.get(id(tensor), "") for tensor in weights]
-        self.weigh(step, None)
+        self.check_values(step, None)
 
     def set_aside_spoiled(self) -> None:
         """Stop looking at each model that holds NaN, until it is restored."""
@@ -119,7 +119,7 @@ class Weights:
                 return True
         return False
 
-    def weigh(self, step: int, rate: float | None) -> torch.Tensor | None:
+    def check_values(self, step: int, rate: float | None) -> torch.Tensor | None:
         """Add the weights to the history, and return the first that has turned bad."""
         weights = self.alive()
         found = tensors.peaks(weights)
@@ -157,7 +157,7 @@ class Weights:
             for own in parameters_of(optimizer)
         )
 
-    def let_go(self) -> None:
+    def drop_weak_references(self) -> None:
         self._tracked, self._is_stale, self._ruins = [], True, Ruins()
 
     def forget_model(self, key: int) -> None:
