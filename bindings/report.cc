@@ -1,17 +1,19 @@
-#include "finding/report.h"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "bindings.h"
 #include "diagnose/conclude.h"
 #include "diagnose/merge.h"
 #include "finding/names.h"
+#include "finding/report.h"
 #include "report/html/page.h"
 #include "report/json.h"
 #include "report/terminal.h"
+#include "rules/catalog.h"
 #include "rules/step/process.h"
 
 namespace whynan::bindings {
@@ -27,6 +29,12 @@ void bind_report_type(nb::module_& m) {
       .def_rw("skipped_steps", &ReportData::skipped_steps)
       .def_rw("capsule", &ReportData::capsule)
       .def_prop_ro("verdict", [](const ReportData& report) { return name_of(verdict_of(report)); })
+      .def_prop_ro("has_diverged",
+                   [](const ReportData& report) {
+                     return std::ranges::any_of(report.findings, [](const Finding& finding) {
+                       return finding.rule->lies_in == LiesIn::kUpdates;
+                     });
+                   })
       .def_prop_ro("exit_status", &diagnose::exit_status)
       .def(
           "skip",
@@ -53,7 +61,10 @@ void bind_report_type(nb::module_& m) {
       .def("to_json_with_curves", &report::to_json_with_curves)
       .def("to_html", &report::to_html)
       .def("to_html_fragment", &report::to_html_fragment)
-      .def_static("from_json", &report::from_json, "text"_a)
+      .def_static(
+          "from_json",
+          [](std::string_view text) { return report::from_json(text, rules::rule_with_id); },
+          "text"_a)
       .def("to_terminal", &report::to_terminal, "colour"_a = false);
   m.def("wants_colour", &report::wants_colour, "descriptor"_a);
 }

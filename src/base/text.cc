@@ -1,6 +1,8 @@
 #include "base/text.h"
+
 #include <fast_float/fast_float.h>
 #include <fmt/core.h>
+
 #include <algorithm>
 
 namespace whynan {

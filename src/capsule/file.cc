@@ -13,6 +13,7 @@
 #include "numeric/dtype.h"
 #include "output/marks.h"
 #include "report/json.h"
+#include "rules/catalog.h"
 
 namespace whynan::capsule {
 namespace {
@@ -167,7 +168,7 @@ Capsule read(const std::filesystem::path& path) {
     throw io::ReadError(Kind::kCorrupt, "its ops and tensors do not match their checksum");
   }
   try {
-    capsule.report = report::from_json(header.metadata["report"]);
+    capsule.report = report::from_json(header.metadata["report"], rules::rule_with_id);
     Json::parse(header.metadata["environment"]).get_to(capsule.environment);
     for (const Json& op : Json::parse(header.metadata["ops"])) capsule.ops.push_back(decode_op(op));
   } catch (const Json::exception&) {

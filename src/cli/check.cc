@@ -50,9 +50,11 @@ std::string describe_copy(const Check& command, const repair::Copy& copy, const 
   text += "the copy still fails, as these have no one right answer:\n";
   for (const Finding& finding : again.findings) {
     if (finding.role == Role::kWarning) continue;
-    text += fmt::format("  {}: {}\n", finding.rule, report::printable(finding.message));
+    text += fmt::format("  {}: {}\n", finding.rule->id, report::printable(finding.message));
   }
-  const auto is_a_gap = [](const Finding& finding) { return finding.rule.starts_with("input/"); };
+  const auto is_a_gap = [](const Finding& finding) {
+    return finding.rule->lies_in == LiesIn::kInputs;
+  };
   if (!command.imputation && std::ranges::any_of(again.findings, is_a_gap)) {
     text += "--impute fills the gaps in tables and in .npy and .npz files\n";
   }

@@ -14,7 +14,7 @@
 namespace whynan::cli {
 namespace {
 
-using rules::RuleText;
+using Rules = std::vector<const Rule*>;
 
 constexpr std::size_t kSuggestions = 3;
 constexpr std::size_t kShortestFragment = 3;
@@ -27,12 +27,11 @@ std::size_t distance_to(std::string_view topic, std::string_view id) {
                    edit_distance(name(topic), name(id))});
 }
 
-std::vector<std::string_view> nearest_ids(std::string_view topic,
-                                          const std::vector<RuleText>& texts) {
+std::vector<std::string_view> nearest_ids(std::string_view topic, const Rules& all) {
   std::vector<std::pair<std::size_t, std::string_view>> near;
-  for (const RuleText& text : texts) {
-    const std::size_t distance = distance_to(topic, text.id);
-    if (distance <= topic.size() / 3) near.emplace_back(distance, text.id);
+  for (const Rule* rule : all) {
+    const std::size_t distance = distance_to(topic, rule->id);
+    if (distance <= topic.size() / 3) near.emplace_back(distance, rule->id);
   }
   std::ranges::sort(near);
   near.resize(std::min(near.size(), kSuggestions));
@@ -41,38 +40,38 @@ std::vector<std::string_view> nearest_ids(std::string_view topic,
   return ids;
 }
 
-std::string table_of(const std::vector<RuleText>& texts) {
+std::string table_of(const Rules& all) {
   std::size_t width = 0;
-  for (const RuleText& text : texts) width = std::max(width, text.id.size());
+  for (const Rule* rule : all) width = std::max(width, rule->id.size());
   std::string table;
-  for (const RuleText& text : texts) {
-    table += fmt::format("{:{}}  {}\n", text.id, width, text.summary);
+  for (const Rule* rule : all) {
+    table += fmt::format("{:{}}  {}\n", rule->id, width, rule->summary);
   }
   return table;
 }
 
-std::string page_of(const RuleText& text) {
-  std::string_view body = text.explanation;
+std::string page_of(const Rule* rule) {
+  std::string_view body = rule->explanation;
   while (body.starts_with('\n')) body.remove_prefix(1);
   while (body.ends_with('\n')) body.remove_suffix(1);
-  return fmt::format("{}: {}\n\n{}\n", text.id, text.summary, body);
+  return fmt::format("{}: {}\n\n{}\n", rule->id, rule->summary, body);
 }
 
 }  // namespace
 
 Reply explain(std::string_view topic) {
-  const std::vector<RuleText> texts = rules::catalog();
-  if (topic.empty()) return {table_of(texts)};
-  if (const auto text = std::ranges::find(texts, topic, &RuleText::id); text != texts.end()) {
-    return {page_of(*text)};
+  const Rules& all = rules::catalog();
+  if (topic.empty()) return {table_of(all)};
+  if (const auto rule = std::ranges::find(all, topic, &Rule::id); rule != all.end()) {
+    return {page_of(*rule)};
   }
 
   const std::string_view kind = topic.ends_with('/') ? topic.substr(0, topic.size() - 1) : topic;
-  std::vector<RuleText> of_kind = texts;
-  std::erase_if(of_kind, [kind](const RuleText& text) { return kind_of(text.id) != kind; });
+  Rules of_kind = all;
+  std::erase_if(of_kind, [kind](const Rule* rule) { return kind_of(rule->id) != kind; });
   if (!of_kind.empty()) return {table_of(of_kind)};
 
-  const std::vector<std::string_view> near = nearest_ids(topic, texts);
+  const std::vector<std::string_view> near = nearest_ids(topic, all);
   return refusal(fmt::format("no rule is called '{}'", topic),
                  near.empty() ? "`whynan explain` lists the rules"
                               : fmt::format("did you mean {}?", fmt::join(near, " or ")));

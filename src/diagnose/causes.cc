@@ -36,8 +36,7 @@ bool CauseLog::add(const ReportData& diagnosis, std::int64_t step, std::optional
   if (report_.findings.empty()) {
     report_ = diagnosis;
     if (damage) {
-      report_.remarks.push_back(
-          {std::string(kOtherModes), what_other_modes_do(cause, step, *damage)});
+      report_.remarks.push_back({labels::kOtherModes, what_other_modes_do(cause, step, *damage)});
     }
   } else {
     report_.findings.insert(report_.findings.end(), diagnosis.findings.begin(),
@@ -77,8 +76,8 @@ void add_later_places(Finding& group, const Finding& other) {
 
 std::optional<std::string> why_skipping_fails(const Finding& finding, Damage damage) {
   if (damage == Damage::kLasting) return "the weights have already changed";
-  const std::string_view kind = kind_of(finding.rule);
-  if (kind == "divergence" || kind == "weights") {
+  const LiesIn fault = finding.rule->lies_in;
+  if (fault == LiesIn::kUpdates || fault == LiesIn::kWeights) {
     return "the fault lies in the weights, so the next batch would meet it too";
   }
   return std::nullopt;

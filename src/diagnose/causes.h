@@ -16,9 +16,6 @@ enum class Damage {
   kLasting,     // The weights hold it.
 };
 
-// The label of the remark that says what the other modes would have done.
-inline constexpr std::string_view kOtherModes = "other modes";
-
 // The failures of a run under `--on-nan report`, as one finding for each cause.
 class CauseLog {
  public:

@@ -8,7 +8,6 @@
 #include "diagnose/causes.h"
 #include "diagnose/merge.h"
 #include "diagnose/skips.h"
-#include "finding/names.h"
 #include "rules/step/excuse.h"
 #include "rules/step/no_step_seen.h"
 #include "rules/step/script_crashed.h"
@@ -53,7 +52,7 @@ std::optional<Skipped> blind_spot_of(const Process& process, bool run_failed) {
 }
 
 bool ended_the_training(const Finding& finding) {
-  const bool is_numeric = kind_of(finding.rule) != "error" || finding.rule == kUnexplainedRule;
+  const bool is_numeric = finding.rule->lies_in != LiesIn::kProgram;
   return is_numeric && finding.role != Role::kWarning && !was_survived(finding);
 }
 
@@ -74,7 +73,7 @@ std::optional<std::string> link_to_ending(const ReportData& report,
   if (std::ranges::all_of(report.findings, is_harmless)) {
     return "it had survived the bad steps that whynan saw";
   }
-  if (std::ranges::count(report.remarks, kOtherModes, &Note::label) > 0) {
+  if (std::ranges::count(report.remarks, labels::kOtherModes, &Note::label) > 0) {
     return "whynan had let the job go on after the bad step, which may or may not have led to this";
   }
   if (ending && !ending->signal.empty() && !ending->may_be_a_stop) {

@@ -13,7 +13,6 @@
 #include "base/order.h"
 #include "diagnose/skips.h"
 #include "diagnose/spread.h"
-#include "finding/names.h"
 
 namespace whynan::diagnose {
 namespace {
@@ -38,7 +37,7 @@ auto urgency_of(const Finding& finding) {
 
 void drop_fulfilled_warnings(std::vector<Finding>& findings) {
   const auto is_blow_up = [](const Finding& finding) {
-    return kind_of(finding.rule) == "divergence";
+    return finding.rule->lies_in == LiesIn::kUpdates;
   };
   if (std::ranges::any_of(findings, [&](const Finding& finding) {
         return is_blow_up(finding) && finding.role == Role::kCause;
@@ -122,7 +121,8 @@ ReportData merge_parts(std::span<const ReportData> parts) {
     for (const Note& remark : part.remarks) {
       // The other modes would have acted at the first failure alone.
       const auto is_said = [&](const Note& earlier) {
-        return earlier == remark || (earlier.label == kOtherModes && remark.label == kOtherModes);
+        return earlier == remark ||
+               (earlier.label == labels::kOtherModes && remark.label == labels::kOtherModes);
       };
       if (std::ranges::none_of(merged.remarks, is_said)) merged.remarks.push_back(remark);
     }

@@ -12,7 +12,8 @@
 #include "base/text.h"
 #include "diagnose/joins.h"
 #include "evidence/meaning.h"
-#include "finding/names.h"
+#include "finding/tally.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::diagnose {
@@ -22,13 +23,11 @@ using rules::CurveShape;
 using rules::CurveVerdict;
 using Findings = std::vector<Finding>;
 
-constexpr std::string_view kRateTooHigh = "divergence/rate-too-high";
-
 // A file that cannot be read stops a run before any setting or value can matter.
-int rank_of_kind(const Finding& finding) {
-  constexpr std::array<std::string_view, 6> kOrder{"file",  "limit",  "label",
-                                                   "input", "config", "norm"};
-  return static_cast<int>(std::ranges::find(kOrder, kind_of(finding.rule)) - kOrder.begin());
+int rank_of(const Finding& finding) {
+  constexpr std::array kOrder{LiesIn::kFile,   LiesIn::kLimit,  LiesIn::kLabels,
+                              LiesIn::kInputs, LiesIn::kConfig, LiesIn::kStatistics};
+  return static_cast<int>(std::ranges::find(kOrder, finding.rule->lies_in) - kOrder.begin());
 }
 
 bool is_warning(const Finding& finding) { return finding.role == Role::kWarning; }
@@ -44,20 +43,21 @@ Findings take(Findings& findings, Predicate fits) {
 
 void append(Findings& to, Findings more) { std::ranges::move(more, std::back_inserter(to)); }
 
-void erase_notes(Finding& finding, Names labels) {
-  std::erase_if(finding.notes, [&](const Note& note) { return is_one_of(note.label, labels); });
+void erase_notes(Finding& finding, Names unwanted) {
+  std::erase_if(finding.notes, [&](const Note& note) { return is_one_of(note.label, unwanted); });
 }
 
 // The next command stays last.
 void add_note(Finding& finding, Note note) {
-  finding.notes.insert(std::ranges::find(finding.notes, "next", &Note::label), std::move(note));
+  finding.notes.insert(std::ranges::find(finding.notes, labels::kNext, &Note::label),
+                       std::move(note));
 }
 
 // Its cause has the advice.
 void make_symptom(Finding& finding) {
   finding.role = Role::kSymptom;
   finding.fixes.clear();
-  erase_notes(finding, {"suspects", "next", rules::kResumeLabel});
+  erase_notes(finding, {labels::kSuspects, labels::kNext, labels::kResume});
 }
 
 std::optional<std::int64_t> number_in(const Finding& finding, std::string_view name) {
@@ -73,7 +73,7 @@ void lead_with(Finding& finding, std::vector<Place>::iterator place) {
   if (place == finding.where.begin()) return;
   if (!note.empty() && finding.message.ends_with(note) && !place->note.empty()) {
     finding.message.replace(finding.message.size() - note.size(), note.size(), place->note);
-    std::erase_if(finding.facts, [](const auto& fact) { return fact.first != "count"; });
+    std::erase_if(finding.facts, [](const auto& fact) { return fact.first != kCountFact; });
   }
   std::iter_swap(finding.where.begin(), place);
 }
@@ -81,32 +81,16 @@ void lead_with(Finding& finding, std::vector<Place>::iterator place) {
 bool lists_all_its_records(const Finding& finding) {
   const auto listed = std::ranges::count_if(
       finding.where, [](const Place& place) { return place.record.has_value(); });
-  return listed > 0 && number_in(finding, "count").value_or(1) <= listed;
-}
-
-bool can_give_nan(const Finding& finding) {
-  if (is_one_of(finding.rule,
-                {"label/duplicate-id", "label/unknown-image", "label/missing-mask"})) {
-    return false;
-  }
-  return is_one_of(kind_of(finding.rule),
-                   {"input", "label", "norm", "weights", "overflow", "underflow", "divergence"}) ||
-         is_one_of(finding.rule,
-                   {"config/unusable-value", "config/invalid-schedule", "config/class-count"});
-}
-
-bool can_give_explosion(const Finding& finding) {
-  return contains_any(finding.rule, {"input/absurd", "input/sentinel", "label/wrong-units",
-                                     "norm/frozen-from-scratch", "config/unusable-value"});
+  return listed > 0 && finding.count <= listed;
 }
 
 // For a run that has logged no finite loss.
 void suspect_resumed_checkpoint(const RunLog& log, Finding& finding) {
   const LoggedMessage* restore = rules::restore_in(log);
   if (!rules::resumed_step(log) || restore->subject.empty()) return;
-  erase_notes(finding, {"next"});
+  erase_notes(finding, {labels::kNext});
   finding.where.push_back(rules::place_in_log(log, *restore, "it may have been ruined already"));
-  finding.notes.push_back({"next", "whynan check on " + restore->subject});
+  finding.notes.push_back({labels::kNext, "whynan check on " + restore->subject});
 }
 
 class PostMortem {
@@ -118,7 +102,7 @@ class PostMortem {
         review_(rules::review_checkpoints(remains.checkpoints)),
         saved_(std::move(review_.findings)) {
     sort_keeping_ties(files_, [](const Finding& finding) {
-      return std::tuple(finding.role, finding.confidence, rank_of_kind(finding));
+      return std::tuple(finding.role, finding.confidence, rank_of(finding));
     });
   }
 
@@ -171,7 +155,7 @@ class PostMortem {
       const LoggedMessage* restore = rules::restore_in(*log);
       const rules::RunConfig config = config_of(*log);
       const auto is_overruled = [&](const Finding& finding) {
-        return finding.rule == "norm/frozen-from-scratch" &&
+        return finding.rule == &rules::kFrozenFromScratch &&
                (!config || finding.where.front().file == config.settings->file());
       };
       if (!restore || std::erase_if(files_, is_overruled) == 0) continue;
@@ -208,11 +192,11 @@ class PostMortem {
     const rules::RunConfig config = config_of(log);
     Finding& finding = verdict.finding;
     const bool explodes = verdict.shape == CurveShape::kExplosion;
-    const bool is_flaky = kind_of(finding.rule) == "flaky";
+    const bool is_flaky = finding.rule->lies_in == LiesIn::kMachine;
     failed_.push_back(&log);
     if (explodes) {
       suggest_rate(config, verdict);
-      take(files_, [](const Finding& other) { return other.rule == kRateTooHigh; });
+      take(files_, [](const Finding& other) { return other.rule == &rules::kRateTooHigh; });
     }
     const auto resume = resume_advice(verdict, review_);
     Findings effects = take_spoilt_checkpoints(verdict);
@@ -223,7 +207,7 @@ class PostMortem {
     auto origin =
         stop && !explodes && !is_flaky ? rules::finding_for_named_origin(log, *stop) : std::nullopt;
     // Once the loss is NaN, the running statistics only follow it.
-    if (origin && kind_of(origin->rule) == "norm" && verdict.first_bad &&
+    if (origin && origin->rule->lies_in == LiesIn::kStatistics && verdict.first_bad &&
         verdict.shape != CurveShape::kEvaluationOnly) {
       origin.reset();
     }
@@ -242,11 +226,10 @@ class PostMortem {
     if (!origin || verdict.shape != CurveShape::kUnseen) causes.push_back(std::move(finding));
     if (resume) {
       for (Findings* list : {&causes, &saved_}) {
-        for (Finding& other : *list) erase_notes(other, {rules::kResumeLabel});
+        for (Finding& other : *list) erase_notes(other, {labels::kResume});
       }
-      std::erase_if(review_.remarks,
-                    [](const Note& it) { return it.label == rules::kResumeLabel; });
-      add_note(causes.front(), {rules::kResumeLabel, *resume});
+      std::erase_if(review_.remarks, [](const Note& it) { return it.label == labels::kResume; });
+      add_note(causes.front(), {labels::kResume, *resume});
     }
     append(story_, std::move(causes));
     append(story_, std::move(effects));
@@ -259,9 +242,9 @@ class PostMortem {
     Findings spoilt = take(saved_, [&](const Finding& finding) {
       if (is_warning(finding)) return false;
       // Checkpoints may show a growth that a sparse log hides.
-      if (kind_of(finding.rule) == "divergence") return explodes;
-      return is_late &&
-             (kind_of(finding.rule) == "weights" || finding.rule == "norm/non-finite-statistics");
+      if (finding.rule->lies_in == LiesIn::kUpdates) return explodes;
+      return is_late && (finding.rule->lies_in == LiesIn::kWeights ||
+                         finding.rule == &rules::kNonFiniteStatistics);
     });
     for (Finding& finding : spoilt) make_symptom(finding);
     return spoilt;
@@ -289,7 +272,7 @@ class PostMortem {
         return std::ranges::any_of(*spans, [&](const RecordSpan& it) { return it.holds(place); });
       };
       Findings causes = take(files_, [&](const Finding& finding) {
-        return finding.role == role && can_give_nan(finding) &&
+        return finding.role == role && finding.rule->can_give_nan &&
                std::ranges::any_of(finding.where, is_inside);
       });
       const char* distance = spans == &records.nearby ? "; this is one batch from there" : "";
@@ -310,13 +293,14 @@ class PostMortem {
     const bool is_of_evaluation = verdict.shape == CurveShape::kEvaluationOnly;
     const auto explains = [&](const Finding& finding) {
       if (is_warning(finding) || (is_batch_clean && lists_all_its_records(finding))) return false;
-      if (verdict.shape == CurveShape::kExplosion && !can_give_explosion(finding)) return false;
-      return can_give_nan(finding) && (is_of_evaluation || !is_of_validation(finding));
+      if (verdict.shape == CurveShape::kExplosion && !finding.rule->can_explode) return false;
+      return finding.rule->can_give_nan && (is_of_evaluation || !is_of_validation(finding));
     };
     Findings causes = take(files_, explains);
     append(causes, take(saved_, explains));
     if (causes.empty() && verdict.shape == CurveShape::kUnseen) {
-      causes = take(files_, [](const Finding& finding) { return finding.rule == kRateTooHigh; });
+      causes =
+          take(files_, [](const Finding& finding) { return finding.rule == &rules::kRateTooHigh; });
       for (Finding& cause : causes) {
         cause.role = Role::kCause;
         cause.confidence = Confidence::kPossible;
@@ -346,7 +330,7 @@ class PostMortem {
     if (!causes.empty() || (is_numeric_failure && finding.role == Role::kCause)) {
       make_symptom(finding);
     }
-    if (causes.empty() && finding.rule == "error/run-crashed") {
+    if (causes.empty() && finding.rule == &rules::kRunCrashed) {
       if (is_numeric_failure) finding.fixes.clear();
       return crashes_.push_back(std::move(finding));
     }
@@ -372,8 +356,8 @@ class PostMortem {
 
   // A log that shows the matching failure promotes a warning.
   Findings take_causes_of(const LoggedMessage& error, const Finding& symptom) {
-    const std::vector<std::string_view> ids = rules::rules_behind(error.meaning);
-    const auto fits = [&](const Finding& one) { return std::ranges::count(ids, one.rule) > 0; };
+    const std::vector<const Rule*> behind = rules::rules_behind(error.meaning);
+    const auto fits = [&](const Finding& one) { return std::ranges::count(behind, one.rule) > 0; };
     const auto is_cause = [&](const Finding& one) { return fits(one) && !is_warning(one); };
     Findings causes = take(files_, is_cause);
     if (error.meaning == Meaning::kCorruptFile || error.meaning == Meaning::kTruncatedFile) {
@@ -396,9 +380,7 @@ class PostMortem {
 
   // Of several crowded images, the one that the error counts.
   static void lead_with_count(Finding& finding, std::int64_t count) {
-    const std::string start = fmt::format("an image has {} instances", count);
-    const auto place = std::ranges::find_if(
-        finding.where, [&](const Place& one) { return one.note.starts_with(start); });
+    const auto place = std::ranges::find(finding.where, std::optional(count), &Place::instances);
     if (place == finding.where.end()) return;
     lead_with(finding, place);
     if (std::ranges::count_if(finding.where,
@@ -436,7 +418,7 @@ class PostMortem {
       }
       told.push_back(error.meaning);
       Finding finding = rules::finding_for_error(log, error, config_of(log));
-      if (kind_of(finding.rule) != "error") {
+      if (finding.rule->lies_in != LiesIn::kProgram) {
         add(std::move(finding));
       } else if (!outlived && !error.text.empty()) {
         outlived = &error;

@@ -8,6 +8,7 @@
 
 #include "diagnose/facts.h"
 #include "finding/names.h"
+#include "rules/catalog.h"
 
 namespace whynan::diagnose {
 namespace {
@@ -18,19 +19,12 @@ constexpr std::int64_t kLongestStreakOfBadData = 50;
 
 constexpr std::string_view kTimes = "times";
 constexpr std::string_view kSurvived = "survived";
-constexpr std::string_view kSkipped = "skipped";
-constexpr std::string_view kPassedOver = "passed over";
-
-bool lies_in_data(const Finding& finding) {
-  const std::string_view kind = kind_of(finding.rule);
-  return kind == "input" || kind == "label" || kind == "transform";
-}
 
 void clear_tally(Finding& finding) {
   std::erase_if(finding.facts,
                 [](const auto& fact) { return fact.first == kTimes || fact.first == kSurvived; });
   std::erase_if(finding.notes, [](const Note& note) {
-    return note.label == kSkipped || note.label == kPassedOver;
+    return note.label == labels::kSkipped || note.label == labels::kPassedOver;
   });
 }
 
@@ -38,18 +32,19 @@ void set_tally(Finding& finding, const std::string& how, std::int64_t times) {
   clear_tally(finding);
   finding.facts.emplace_back(kSurvived, how);
   finding.facts.emplace_back(kTimes, times);
-  const std::string_view one = how == kSkipped ? "batch" : "evaluation batch";
+  const std::string_view one = how == labels::kSkipped ? "batch" : "evaluation batch";
   finding.notes.push_back(
       {how, fmt::format("{} {}{} with this cause", times, one, times == 1 ? "" : "es")});
 }
 
 Finding untraced(std::int64_t step) {
-  return {.rule = std::string(kUnexplainedRule),
+  return {.rule = &rules::kUnexplained,
           .role = Role::kSymptom,
           .confidence = Confidence::kPossible,
           .message = "further batches failed, and were not traced",
           .where = {{.step = step}},
-          .notes = {{"why", "tracing them all would have taken over a tenth of the run's time"}}};
+          .notes = {
+              {labels::kWhy, "tracing them all would have taken over a tenth of the run's time"}}};
 }
 
 void give_up(Finding& finding, const std::string& reason) {
@@ -85,14 +80,15 @@ bool SkipLog::add(const ReportData& diagnosis, std::int64_t step, Damage damage)
   if (groups_.empty()) first_ = {.remarks = diagnosis.remarks, .capsule = diagnosis.capsule};
   if (damage == Damage::kStep) {
     ++streak_;
-    if (!diagnosis.findings.empty()) is_streak_due_to_data_ = lies_in_data(finding);
+    if (!diagnosis.findings.empty()) is_streak_due_to_data_ = finding.rule->lies_in_data();
   }
   if (const auto reason = reason_to_stop(finding, damage)) {
     stop_at(std::move(finding), *reason);
     return false;
   }
   if (damage == Damage::kStep) count_dropped_step(step);
-  set_tally(finding, std::string(damage == Damage::kStep ? kSkipped : kPassedOver), 1);
+  set_tally(finding, std::string(damage == Damage::kStep ? labels::kSkipped : labels::kPassedOver),
+            1);
   if (std::ranges::none_of(groups_, [&](Finding& group) { return join_group(group, finding); })) {
     groups_.push_back(std::move(finding));
   }

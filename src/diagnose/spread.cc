@@ -9,6 +9,7 @@
 
 #include "diagnose/facts.h"
 #include "diagnose/skips.h"
+#include "rules/catalog.h"
 
 namespace whynan::diagnose {
 namespace {
@@ -31,10 +32,10 @@ std::string name_ranks(const std::set<std::int64_t>& ranks) {
 
 void mark_as_received(ReportData& diagnosis) {
   for (Finding& finding : diagnosis.findings) {
-    if (finding.rule != kUnexplainedRule) continue;
+    if (finding.rule != &rules::kUnexplained) continue;
     finding.message = "a bad gradient arrived, though this rank's own part of the step is finite";
     finding.facts.emplace_back(kReceived, true);
-    finding.notes = {{"why", "it was born on another rank, or in the sum over all ranks"}};
+    finding.notes = {{labels::kWhy, "it was born on another rank, or in the sum over all ranks"}};
     finding.fixes = {{"If the job runs on several machines, read the reports of the others."}};
   }
 }

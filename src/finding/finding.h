@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "base/phase.h"
+#include "finding/labels.h"
 #include "finding/picture.h"
+#include "finding/rule.h"
 
 namespace whynan {
 
@@ -48,6 +50,8 @@ struct Place {
   // What happened here, in a few words: "3 of 640 inputs are 0".
   std::string note{};
   std::optional<Excerpt> excerpt{};
+  // The objects in an image that has too many. It is not stored, as the note tells it.
+  std::optional<std::int64_t> instances{};
 
   bool operator==(const Place&) const = default;
 };
@@ -69,7 +73,7 @@ struct Note {
 using Fact = std::variant<bool, std::int64_t, double, std::string>;
 
 struct Finding {
-  std::string rule{};
+  const Rule* rule = nullptr;  // Never null in a report.
   Role role = Role::kCause;
   Confidence confidence = Confidence::kLikely;
   std::string message{};
@@ -79,6 +83,7 @@ struct Finding {
   std::vector<std::pair<std::string, Fact>> facts{};
   std::vector<Fix> fixes{};
   std::vector<Picture> pictures{};
+  std::int64_t count = 1;  // The defects that it stands for, once a `Tally` has folded them.
 };
 
 }  // namespace whynan

@@ -14,7 +14,7 @@ std::string_view name_of(Confidence confidence);
 std::string_view name_of(Phase phase);
 std::string_view name_of(Verdict verdict);
 
-// The KIND of a rule id, which has the form KIND/name.
+// The KIND of a rule id, which has the form KIND/name. It is only for where the user names a kind.
 std::string_view kind_of(std::string_view rule);
 
 }  // namespace whynan

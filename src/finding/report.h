@@ -56,9 +56,6 @@ struct ReportData {
   bool is_strict = false;                     // A warning fails.
 };
 
-// The one rule of the kind `error` that reports a numeric failure.
-inline constexpr std::string_view kUnexplainedRule = "error/unexplained";
-
 // Failing: a finding of a numeric failure that is no mere warning, unless the report is strict.
 // Otherwise incomplete: a finding of another error, or something unchecked. Otherwise healthy.
 Verdict verdict_of(const ReportData& report);

@@ -22,7 +22,7 @@ bool is_same_sample(const Place& one, const Place& other) {
 
 void Tally::add(Finding finding, const std::string& sort, std::int64_t count) {
   if (finding.where.empty()) finding.where.emplace_back();
-  Group& group = groups_[{finding.rule, finding.role, sort}];
+  Group& group = groups_[{std::string(finding.rule->id), finding.role, sort}];
   std::vector<Place> places{finding.where.front()};
   absorb(group, {std::move(finding), std::move(places), count});
 }
@@ -55,19 +55,14 @@ std::vector<Finding> Tally::findings() const {
   for (const auto& [key, group] : groups_) {
     Finding& finding = findings.emplace_back(group.first);
     finding.where.insert(finding.where.end(), group.places.begin() + 1, group.places.end());
-    std::erase_if(finding.facts, [](const auto& fact) { return fact.first == "count"; });
-    finding.facts.emplace_back("count", group.count);
+    std::erase_if(finding.facts, [](const auto& fact) { return fact.first == kCountFact; });
+    finding.count = group.count;
+    finding.facts.emplace_back(kCountFact, group.count);
     if (group.count > 1) {
       finding.notes.insert(finding.notes.begin(), {"count", fmt::format("{} in all", group.count)});
     }
   }
   return findings;
-}
-
-std::int64_t count_of(const Finding& finding) {
-  const auto count =
-      std::ranges::find(finding.facts, "count", &std::pair<std::string, Fact>::first);
-  return count == finding.facts.end() ? 1 : std::get<std::int64_t>(count->second);
 }
 
 }  // namespace whynan

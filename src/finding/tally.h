@@ -10,6 +10,9 @@
 
 namespace whynan {
 
+// The fact by which a report shows `Finding::count`.
+inline constexpr const char* kCountFact = "count";
+
 // Folds many findings of one sort into one, with a count and its first places. The result does not
 // depend on the order of adding and merging, so any split of the work gives the same report.
 class Tally {
@@ -24,7 +27,6 @@ class Tally {
 
   bool is_empty() const { return groups_.empty(); }
 
-  // Each has the fact `count`.
   std::vector<Finding> findings() const;
 
  private:
@@ -42,8 +44,5 @@ class Tally {
   // For `scan/packing.h`.
   auto members() { return std::tie(groups_); }
 };
-
-// The defects that a finding stands for.
-std::int64_t count_of(const Finding& finding);
 
 }  // namespace whynan

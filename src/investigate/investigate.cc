@@ -5,7 +5,6 @@
 #include "blame/ancestry.h"
 #include "blame/harm.h"
 #include "evidence/error_words.h"
-#include "finding/names.h"
 #include "investigate/bench.h"
 #include "investigate/curves.h"
 #include "investigate/data.h"
@@ -140,7 +139,7 @@ std::vector<Finding> investigate(Subject& subject, const Sighting& sighting,
   if (findings.empty()) return findings;
   Finding& top = findings.front();
   verify_fixes(bench, history, inquiry, top);
-  const bool blew_up = inquiry.growth && kind_of(top.rule) == "divergence";
+  const bool blew_up = inquiry.growth && top.rule->lies_in == LiesIn::kUpdates;
   top.pictures = curves_of(history, inquiry.sighting,
                            blew_up ? std::optional(inquiry.growth->onset) : std::nullopt);
   return findings;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <string_view>
-
+#include "finding/rule.h"
 #include "investigate/remedy.h"
 #include "rules/step/inquiry.h"
 
@@ -9,6 +8,6 @@ namespace whynan {
 
 // What fits the cause that `rule` names, the best first. None where one step can prove nothing: for
 // divergence, whose weights are ruined already, and for a failure that comes and goes.
-Remedies remedies_for(std::string_view rule, const rules::Inquiry& inquiry);
+Remedies remedies_for(const Rule* rule, const rules::Inquiry& inquiry);
 
 }  // namespace whynan

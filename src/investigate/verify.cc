@@ -162,7 +162,7 @@ void verify_fixes(Bench& bench, const History& history, const rules::Inquiry& in
     if (verdict == Verdict::kProves) {
       if (remedy.is_complete) finding.fixes.clear();
       finding.fixes.insert(finding.fixes.begin(), fix_of(remedy, trial, true));
-      notes.push_back({"proved", proof_of(trial, sighting)});
+      notes.push_back({labels::kProved, proof_of(trial, sighting)});
       if (const auto limit = limit_of(trial, history, inquiry)) notes.push_back({"limit", *limit});
       is_in_doubt = false;
       break;

@@ -1,5 +1,7 @@
 #include "output/marks.h"
+
 #include <fmt/core.h>
+
 #include <cctype>
 #include <string>
 

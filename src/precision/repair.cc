@@ -88,8 +88,7 @@ void repair(Subject& subject, const Job& job, const Plan& plan, ReportData& repo
       {plan.trials > 0 ? "fixed" : "converted",
        fmt::format("{}. Loaded again and emulated, it is within {} of float32. Finding "
                    "this took {}",
-                   description, rules::percent(written.error),
-                   counted(static_cast<std::size_t>(plan.trials), "trial run"))});
+                   description, rules::percent(written.error), counted(plan.trials, "trial run"))});
 }
 
 }  // namespace whynan::precision

@@ -12,8 +12,10 @@ namespace annotations = formats::annotations;
 
 annotations::Mending mending(const scan::Input& input, const Repairing& repairing) {
   return {.plan = repairing.plan,
-          .log = [&](std::optional<std::int64_t> line, const std::string& change) {
-            repairing.log({.place = {.file = input.name, .line = line}, .text = change});
+          .log = [&](std::optional<std::int64_t> line, const std::string& change, bool loses_data) {
+            repairing.log({.place = {.file = input.name, .line = line},
+                           .text = change,
+                           .loses_data = loses_data});
           }};
 }
 

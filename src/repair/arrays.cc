@@ -11,6 +11,7 @@
 #include "numeric/dtype.h"
 #include "numeric/element.h"
 #include "repair/formats.h"
+#include "rules/catalog.h"
 #include "rules/data/array_rules.h"
 #include "rules/wording.h"
 #include "scan/array_scan.h"
@@ -82,9 +83,8 @@ class Filler {
     const bool has_columns = info_.shape.size() == 2 && info_.shape[1] <= kMostColumns;
     columns_.resize(has_columns ? info_.shape[1] : 1);
     return std::ranges::any_of(rules::check_array(profile, context_), [](const auto& each) {
-      return each.finding.role == Role::kCause &&
-             (each.finding.rule == rules::kSentinelElement.id ||
-              each.finding.rule == rules::kNonFiniteElement.id);
+      return each.finding.role == Role::kCause && (each.finding.rule == &rules::kSentinelElement ||
+                                                   each.finding.rule == &rules::kNonFiniteElement);
     });
   }
 

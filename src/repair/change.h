@@ -13,8 +13,8 @@ enum class Imputation { kMean, kMedian, kMostFrequent };
 // One line of the list of changes. The place is in the original.
 struct Change {
   Place place{};
-  // "stated the true size". One that loses data begins as "dropped the row: `age` is missing" does.
-  std::string text{};
+  std::string text{};  // "stated the true size", "dropped the row: `age` is missing".
+  bool loses_data = false;
 };
 
 using ChangeLog = std::function<void(const Change&)>;

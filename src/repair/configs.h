@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <vector>
+
 #include "io/sink.h"
 #include "repair/change.h"
 #include "scan/configs.h"

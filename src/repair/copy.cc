@@ -15,6 +15,7 @@
 #include "repair/losses.h"
 #include "repair/plan.h"
 #include "report/text.h"
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 #include "scan/discover.h"
 
@@ -75,14 +76,14 @@ fs::path common_folder(const std::map<fs::path, const File*>& originals,
   return common;
 }
 
-std::set<std::string, std::less<>> pervasive_rules(const scan::Scan& scan) {
+std::set<const Rule*> pervasive_rules(const scan::Scan& scan) {
   std::int64_t boxes = 0;
   for (const File& file : scan.files) boxes += file.results.boxes;
-  std::set<std::string, std::less<>> pervasive;
+  std::set<const Rule*> pervasive;
   for (const Finding& finding : scan::report_of(scan).findings) {
-    const std::int64_t count = count_of(finding);
+    const std::int64_t count = finding.count;
     const bool is_of_a_class =
-        finding.rule == "label/class-out-of-range" || finding.rule == "label/unknown-class";
+        finding.rule == &rules::kClassOutOfRange || finding.rule == &rules::kUnknownClass;
     if (count > rules::kMostStrays && (count * 5 >= boxes || is_of_a_class))
       pervasive.insert(finding.rule);
   }
@@ -141,7 +142,8 @@ class Copier {
       const std::string name(line->text.substr(0, line->text.find_first_of(" \t")));
       if (dropped_names_.contains(name)) {
         list_.write(describe({{.file = file.input.name, .line = line->number, .sample = name},
-                              "dropped the line, with its sample"}));
+                              "dropped the line, with its sample",
+                              true}));
         ++changes_;
       } else {
         text->write(line->text);
@@ -166,7 +168,7 @@ class Copier {
     std::int64_t count = 0;
     const ChangeLog log = [&](const Change& change) {
       const std::string line = describe(change);
-      if (first_drop.empty() && change.text.starts_with("dropped")) first_drop = trimmed(line);
+      if (first_drop.empty() && change.loses_data) first_drop = trimmed(line);
       pending += line;
       ++count;
     };

@@ -1,4 +1,5 @@
 #include "repair/formats.h"
+
 #include <map>
 #include <string_view>
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+
 #include "evidence/sample.h"
 #include "io/sink.h"
 #include "repair/change.h"

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 #include "rules/wording.h"
 #include "scan/image_index.h"
@@ -19,30 +20,30 @@ using rules::Remedy;
 
 // Whether the annotation may be right, so that the remedy would lose it or bend it.
 bool may_be_good(const Defect& defect, const scan::Input& input, const Sample& sample) {
-  const std::string_view rule = defect.rule->id;
-  if (rule == scan::kMissingImageRule) {
+  const Rule* rule = defect.rule;
+  if (rule == &rules::kMissingImage) {
     return input.images->namesake_of(sample.image_paths).has_value();
   }
   // It is the image that has to be turned, or found so that its size is known.
-  if (rule == "label/wrong-image-size") return defect.remedy == Remedy::kDropSample;
-  if (rule == "label/wrong-units" && defect.remedy == Remedy::kDropBox) return true;
+  if (rule == &rules::kWrongImageSize) return defect.remedy == Remedy::kDropSample;
+  if (rule == &rules::kWrongUnits && defect.remedy == Remedy::kDropBox) return true;
   // -1 may mark a region to ignore.
-  if (rule == "label/class-out-of-range") return !defect.is_cause;
+  if (rule == &rules::kClassOutOfRange) return !defect.is_cause;
   if (!defect.box || *defect.box >= sample.boxes.size() || !sample.boxes[*defect.box].is_oriented) {
     return false;
   }
-  return defect.remedy == Remedy::kMoveBox || rule == "label/box-outside-image" ||
-         (rule == "label/malformed" && !sample.boxes[*defect.box].corners);
+  return defect.remedy == Remedy::kMoveBox || rule == &rules::kBoxOutsideImage ||
+         (rule == &rules::kMalformedLabel && !sample.boxes[*defect.box].corners);
 }
 
 std::vector<Defect> defects_to_mend(const scan::Input& input, const Sample& sample,
                                     const Dataset& dataset) {
   std::vector<Defect> defects = rules::defects_of(sample, *input.expected);
   std::erase_if(defects, [&](const Defect& defect) {
-    const bool is_excused = !dataset.has_images && defect.rule->id == scan::kMissingImageRule;
+    const bool is_excused = !dataset.has_images && defect.rule == &rules::kMissingImage;
     const bool is_convertible =
-        defect.rule->id == "label/wrong-units" && defect.remedy == Remedy::kMoveBox;
-    const bool is_convention = defect.box && dataset.pervasive.contains(defect.rule->id) &&
+        defect.rule == &rules::kWrongUnits && defect.remedy == Remedy::kMoveBox;
+    const bool is_convention = defect.box && dataset.pervasive.contains(defect.rule) &&
                                (defect.is_cause || defect.remedy == Remedy::kDropBox) &&
                                !is_convertible;
     return defect.remedy == Remedy::kNone || is_excused || is_convention ||
@@ -67,8 +68,9 @@ SampleEdit plan_edit(const scan::Input& input, Sample& sample, const Dataset& da
   scan::load_image(input, sample);
   SampleEdit edit;
   const auto note = [&](const Defect& defect, const std::string& action) {
-    log({rules::place_of(input.name, sample, defect),
-         fmt::format("{}: {}", action, defect.message)});
+    const bool drops = defect.remedy == Remedy::kDropSample || defect.remedy == Remedy::kDropBox;
+    log({rules::place_of(input.name, sample, defect), fmt::format("{}: {}", action, defect.message),
+         drops});
   };
 
   std::vector<Defect> defects = defects_to_mend(input, sample, dataset);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <set>
-#include <string>
 
 #include "evidence/sample.h"
 #include "repair/change.h"
@@ -14,7 +13,7 @@ struct Dataset {
   bool has_images = false;  // If it has none, a missing one is no defect.
   // The rules that too many boxes break. That is a mistaken convention, or a class that is not
   // listed, and to drop or bend those boxes would only hide it.
-  std::set<std::string, std::less<>> pervasive{};
+  std::set<const Rule*> pervasive{};
 };
 
 // Mends what has one right answer, and drops what has none.

@@ -1,5 +1,7 @@
 #include <fmt/core.h>
+
 #include <map>
+
 #include "repair/formats.h"
 #include "rules/data/features.h"
 #include "rules/wording.h"
@@ -57,7 +59,7 @@ class Mender {
   }
 
   std::nullopt_t drop(const Record& record, const std::string& why) const {
-    log(record, "dropped the record: " + why);
+    repairing_.log({scan::place_of(input_, record), "dropped the record: " + why, true});
     return std::nullopt;
   }
 

@@ -40,7 +40,7 @@ class TableRepair {
       if (!row->is_data || may_be_header) {
         sink.write(row->raw);
       } else if (const auto reason = reason_to_drop(*row)) {
-        repairing_.log({table_.place_of(*row), "dropped the row: " + *reason});
+        repairing_.log({table_.place_of(*row), "dropped the row: " + *reason, true});
       } else {
         sink.write(filled(*row));
       }

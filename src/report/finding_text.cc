@@ -21,8 +21,6 @@ namespace {
 constexpr std::size_t kPlacesShown = 5;
 // With less room than this beside its marker, a note that does not fit goes under the marker.
 constexpr int kNarrowestNote = 40;
-// Of a line of code, which is there to be copied and so is never wrapped.
-constexpr std::string_view kCodeLabel = "write";
 
 std::string join_known(std::string_view left, std::string_view right) {
   return fmt::format("{}{}{}", left, left.empty() || right.empty() ? "" : ": ", right);
@@ -62,7 +60,7 @@ class FindingPrinter {
   bool is_main(const Place* place) const { return place == shown_.data(); }
 
   void print_heading() {
-    const std::string label = fmt::format("{}[{}]", name_of(finding_.role), finding_.rule);
+    const std::string label = fmt::format("{}[{}]", name_of(finding_.role), finding_.rule->id);
     text_ += fmt::format("{}: {}\n", style_.paint(tint_, printable(label)),
                          style_.paint(Tint::kPlain, printable(finding_.message)));
     if (!shown_.empty()) print_arrow("-->", describe(shown_.front()));
@@ -157,7 +155,7 @@ class FindingPrinter {
                                            hidden == 1 ? "place" : "places")});
     }
     for (const Note& note : finding_.notes) {
-      if (note.label != kProofLabel) notes.push_back(note);
+      if (note.label != labels::kProved) notes.push_back(note);
     }
     for (const Picture& picture : finding_.pictures) {
       // A curve without an onset is flat, and not worth a line.
@@ -171,14 +169,14 @@ class FindingPrinter {
       notes.push_back({"fix", fix.verified ? fix.text + " (verified)" : fix.text});
       const std::size_t code = fix.changed_line.find_first_not_of(" \t");
       if (code != std::string::npos) {
-        notes.push_back({std::string(kCodeLabel), fix.changed_line.substr(code)});
+        notes.push_back({labels::kWrite, fix.changed_line.substr(code)});
       }
     }
     for (const Note& note : finding_.notes) {
-      if (note.label == kProofLabel) notes.push_back(note);
+      if (note.label == labels::kProved) notes.push_back(note);
     }
     notes.push_back({"confidence", std::string(name_of(finding_.confidence))});
-    notes.push_back({"more", "whynan explain " + finding_.rule});
+    notes.push_back({"more", fmt::format("whynan explain {}", finding_.rule->id)});
     return notes;
   }
 
@@ -188,7 +186,7 @@ class FindingPrinter {
     for (const Note& note : notes) label_width = std::max(label_width, width_of(note.label) + 2);
     const std::string line_break = "\n" + std::string(kColumns - room() + label_width, ' ');
     for (const Note& note : notes) {
-      const std::vector<std::string> lines = note.label == kCodeLabel
+      const std::vector<std::string> lines = note.label == labels::kWrite
                                                  ? std::vector{printable(note.text)}
                                                  : wrap(note.text, room() - label_width);
       text_ += fmt::format("{:{}} {} {}{:{}}{}\n", "", gutter_, style_.paint(Tint::kBlue, "="),

@@ -122,7 +122,7 @@ Json encode(const std::vector<Item>& items) {
 Json encode(const Finding& finding) {
   Json facts = Json::object();
   for (const auto& [name, value] : finding.facts) facts[valid_utf8(name)] = encode(value);
-  return {{"rule", encode(finding.rule)},
+  return {{"rule", encode(std::string(finding.rule->id))},
           {"role", name_of(finding.role)},
           {"confidence", name_of(finding.confidence)},
           {"message", encode(finding.message)},
@@ -310,7 +310,6 @@ void decode(const Node& node, std::vector<Item>& items) {
 }
 
 void decode(const Node& node, Finding& finding) {
-  decode(node["rule"], finding.rule);
   finding.role = enum_named(node["role"], Role::kWarning);
   finding.confidence = enum_named(node["confidence"], Confidence::kPossible);
   decode(node["message"], finding.message);
@@ -384,7 +383,7 @@ std::string to_json_with_curves(const ReportData& report) {
   return json.dump() + "\n";
 }
 
-ReportData from_json(std::string_view text) {
+ReportData from_json(std::string_view text, RuleWithId rule_with_id) {
   const Json json = parse(text);
   const Node root{&json, "report"};
   int schema = 0;
@@ -393,7 +392,14 @@ ReportData from_json(std::string_view text) {
 
   ReportData report;
   if (root.has("script_exit")) decode(root["script_exit"], report.script_exit);
-  decode(root["findings"], report.findings);
+  const Node findings = root["findings"];
+  decode(findings, report.findings);
+  for (std::size_t i = 0; i < report.findings.size(); ++i) {
+    const Node finding{&findings.json->at(i), fmt::format("{}[{}]", findings.path, i)};
+    std::string id;
+    decode(finding["rule"], id);
+    report.findings[i].rule = rule_with_id(id);
+  }
   decode(root["read"]["steps"], report.steps);
   decode(root["read"]["evaluation_batches"], report.evaluation_batches);
   if (root["read"].has("files")) decode(root["read"]["files"], report.files.emplace());

@@ -9,9 +9,6 @@
 // The words that the terminal and the page share. None of them is escaped yet.
 namespace whynan::report {
 
-// A note with this label vouches for the fixes, so it follows them.
-inline constexpr std::string_view kProofLabel = "proved";
-
 // "train.py:42"
 std::string location_of(const Place& place);
 // The keys of `place`, without those that `known` has already told the reader.

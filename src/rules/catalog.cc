@@ -1,26 +1,35 @@
 #include "rules/catalog.h"
 
 #include <algorithm>
-
-#include "rules/step/differs_on_replay.h"
-#include "rules/step/no_step_seen.h"
-#include "rules/step/script_crashed.h"
+#include <map>
+#include <mutex>
+#include <string>
 
 namespace whynan::rules {
 
-std::vector<RuleText> catalog() {
-  std::vector<RuleText> texts;
-  for (const auto family :
-       {step_rule_texts, sample_rule_texts, record_rule_texts, image_rule_texts, array_rule_texts,
-        table_rule_texts, config_rule_texts, curve_rule_texts, log_rule_texts,
-        checkpoint_rule_texts, precision_rule_texts, target_rule_texts}) {
-    std::ranges::copy(family(), std::back_inserter(texts));
-  }
-  texts.push_back(no_step_seen_text());
-  texts.push_back(script_crashed_text());
-  texts.push_back(differs_on_replay_text());
-  std::ranges::sort(texts, {}, &RuleText::id);
-  return texts;
+const std::vector<const Rule*>& catalog() {
+  static const std::vector<const Rule*> kSorted = [] {
+    std::vector<const Rule*> all;
+#define WHYNAN_ADD(name) all.push_back(&(name));
+    WHYNAN_STEP_CAUSES(WHYNAN_ADD)
+    WHYNAN_STEP_EFFECTS(WHYNAN_ADD)
+    WHYNAN_OTHER_RULES(WHYNAN_ADD)
+    std::ranges::sort(all, {}, &Rule::id);
+    return all;
+  }();
+  return kSorted;
+}
+
+const Rule* rule_with_id(std::string_view id) {
+  const auto known = std::ranges::lower_bound(catalog(), id, {}, &Rule::id);
+  if (known != catalog().end() && (*known)->id == id) return *known;
+
+  static std::mutex mutex;
+  static std::map<std::string, Rule> unknown;
+  const std::scoped_lock lock(mutex);
+  const auto [entry, is_new] = unknown.try_emplace(std::string(id));
+  if (is_new) entry->second.id = entry->first;
+  return &entry->second;
 }
 
 }  // namespace whynan::rules

@@ -33,8 +33,7 @@ std::string embedded_image(const std::string& file, std::int64_t index) {
 
 std::optional<BoxPicture> picture_of(const Input& input, const Sample& sample,
                                      const std::optional<std::filesystem::path>& image_path,
-                                     std::span<const rules::Defect> defects,
-                                     std::string_view rule) {
+                                     std::span<const rules::Defect> defects, const Rule* rule) {
   auto size = rules::size_of(sample);
   if (!size && sample.is_normalised) size = {1.0, 1.0};
   if (!size || sample.boxes.empty()) return std::nullopt;
@@ -50,7 +49,7 @@ std::optional<BoxPicture> picture_of(const Input& input, const Sample& sample,
   }
   std::vector<bool> is_guilty(sample.boxes.size());
   for (const rules::Defect& defect : defects) {
-    if (defect.box && defect.rule->id == rule) is_guilty.at(*defect.box) = true;
+    if (defect.box && defect.rule == rule) is_guilty.at(*defect.box) = true;
   }
   for (std::size_t i = 0; i < sample.boxes.size(); ++i) {
     const Box& box = sample.boxes[i];

@@ -16,7 +16,7 @@ namespace whynan::scan {
 // it.
 std::optional<BoxPicture> picture_of(const Input& input, const Sample& sample,
                                      const std::optional<std::filesystem::path>& image_path,
-                                     std::span<const rules::Defect> defects, std::string_view rule);
+                                     std::span<const rules::Defect> defects, const Rule* rule);
 
 // Reads the images that the pictures of the first findings name. One that is gone or huge stays
 // out.

@@ -123,9 +123,7 @@ std::set<std::string> ids_in(DataRole role, const Setup& setup, const std::vecto
   std::set<std::string> ids;
   for (const DataFile& file : data) {
     if (!files.contains(full_path(file.input->path))) continue;
-    const auto is_damage = [](const Finding& finding) {
-      return is_one_of(finding.rule, {"file/corrupt", "file/truncated"});
-    };
+    const auto is_damage = [](const Finding& finding) { return finding.rule->ends_reading; };
     // What a damaged file seems to lack says nothing.
     if (role == DataRole::kValidationTruth &&
         std::ranges::any_of(file.results->findings.findings(), is_damage)) {

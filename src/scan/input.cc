@@ -1,6 +1,7 @@
 #include "scan/input.h"
 
 #include <utility>
+
 #include "base/text.h"
 #include "io/read_error.h"
 

@@ -11,11 +11,14 @@
 #include <cereal/types/utility.hpp>
 #include <cereal/types/variant.hpp>
 #include <cereal/types/vector.hpp>
+
 #include <concepts>
 #include <filesystem>
 #include <string>
 #include <tuple>
 #include <type_traits>
+
+#include "rules/catalog.h"
 
 // Teaches cereal the scan's structs, for messages between two processes of one version of whynan.
 // It finds a struct's members by itself, so one that is added later cannot be forgotten; the Boost
@@ -69,6 +72,19 @@ auto members_of(T& value) {
 #undef WHYNAN_MEMBERS
 }
 
+template <class Archive, class Member>
+void carry(Archive& archive, Member& member) {
+  archive(member);
+}
+
+// A rule travels as its id, since each process has it at another address.
+template <class Archive>
+void carry(Archive& archive, const Rule*& rule) {
+  std::string id(rule ? rule->id : "");
+  archive(id);
+  if constexpr (Archive::is_loading::value) rule = rules::rule_with_id(id);
+}
+
 }  // namespace whynan::scan::packing
 
 namespace cereal {
@@ -78,7 +94,9 @@ template <class Archive, class T>
   requires(std::is_class_v<T> && std::is_aggregate_v<T> && !std::is_empty_v<T> &&
            !requires { std::tuple_size<T>::value; })
 void serialize(Archive& archive, T& value) {
-  std::apply(archive, whynan::scan::packing::members_of(value));
+  using whynan::scan::packing::carry;
+  std::apply([&](auto&... members) { (carry(archive, members), ...); },
+             whynan::scan::packing::members_of(value));
 }
 
 template <class Archive, class T>

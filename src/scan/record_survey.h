@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+
 #include "evidence/feature_profile.h"
 #include "finding/finding.h"
 #include "formats/example_sample.h"

@@ -5,6 +5,7 @@
 #include "formats/image.h"
 #include "io/files.h"
 #include "io/paths.h"
+#include "rules/catalog.h"
 #include "rules/data/damaged.h"
 #include "rules/data/defect.h"
 #include "rules/data/pixels.h"
@@ -97,24 +98,24 @@ void check_sample(const Input& input, Sample& sample, Results& results) {
 
   std::vector<rules::Defect> defects = rules::defects_of(sample, *input.expected);
   count_boxes(sample, defects, *input.expected, results);
-  std::set<std::string_view> pictured;
+  std::set<const Rule*> pictured;
   for (rules::Defect& defect : defects) {
     // TAO pads nothing when it evaluates against a JSON file.
-    if (input.purpose == Purpose::kValidation && defect.rule->id.starts_with("limit/")) {
+    if (input.purpose == Purpose::kValidation && defect.rule->lies_in == LiesIn::kLimit) {
       defect.is_cause = false;
     }
     Finding finding = rules::finding_for(input.name, sample, defect);
     if (image_path && !defect.box && !defect.flaw && !defect.setting) {
       finding.where.push_back({.file = io::shown(*image_path), .note = "the image"});
     }
-    if (finding.rule != kMissingImageRule && pictured.insert(defect.rule->id).second) {
-      if (auto picture = picture_of(input, sample, image_path, defects, defect.rule->id)) {
+    if (finding.rule != &rules::kMissingImage && pictured.insert(defect.rule).second) {
+      if (auto picture = picture_of(input, sample, image_path, defects, defect.rule)) {
         finding.pictures.emplace_back(std::move(*picture));
       }
     }
-    Tally& tally = defect.is_dropped                   ? results.dropped
-                   : finding.rule == kMissingImageRule ? results.missing_images
-                                                       : results.findings;
+    Tally& tally = defect.is_dropped                       ? results.dropped
+                   : finding.rule == &rules::kMissingImage ? results.missing_images
+                                                           : results.findings;
     tally.add(std::move(finding), defect.sort);
   }
 }

@@ -47,8 +47,6 @@ struct Results {
   void absorb(Results& part);
 };
 
-inline constexpr std::string_view kMissingImageRule = "file/missing-image";
-
 // Looks for the image that a sample names, and inspects it. Returns where it was found.
 std::optional<std::filesystem::path> load_image(const Input& input, Sample& sample);
 

@@ -46,7 +46,7 @@ std::vector<std::string> rules_in(const ReportData& report) {
   std::vector<std::string> rules;
   rules.reserve(report.findings.size());
   for (const Finding& finding : report.findings) {
-    rules.push_back(std::string(name_of(finding.role)) + " " + finding.rule);
+    rules.push_back(std::string(name_of(finding.role)) + " " + std::string(finding.rule->id));
   }
   return rules;
 }

@@ -14,6 +14,7 @@
 #include "report/html/page.h"
 #include "report/json.h"
 #include "report/terminal.h"
+#include "rules/catalog.h"
 #include "scan/scan.h"
 
 namespace whynan {
@@ -45,7 +46,7 @@ void check_and_repair(const std::string& path) {
         std::abort();
     }
   }
-  report::from_json(report::to_json(report));
+  report::from_json(report::to_json(report), rules::rule_with_id);
   report::to_terminal(report, true);
   report::to_html(report);
   if (report.findings.empty()) return;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import nullcontext, suppress
 
 from whynan import _bad_batch, _core
@@ -119,7 +118,7 @@ class TensorFlowAdapter:
         damage = _damage_of(incident, diagnosis.subject.sighting.harm)
         if causes is not None:
             causes.add(found, step.number or 0, damage, is_quiet=self._has_ended)
-            self._watch.go_on_after(step, are_weights_at_fault=_has_diverged(found))
+            self._watch.go_on_after(step, are_weights_at_fault=found.has_diverged)
         elif skips is None or damage is None or self._has_ended:
             self._findings = _core.merge_parts([self._findings, found])
         elif skips.add(found, step.number or 0, damage):
@@ -135,7 +134,7 @@ class TensorFlowAdapter:
                 step.store.write(step.variables)
         self._publish()
         if self._options.state_path:
-            self._save_state(self._watch.before_blow_up(step) if _has_diverged(found) else step)
+            self._save_state(self._watch.before_blow_up(step) if found.has_diverged else step)
         return causes is not None
 
     def _diagnose(self, incident: Incident, diagnosis: Diagnosis) -> _core.Report | None:
@@ -215,8 +214,3 @@ def _damage_of(incident: Incident, harm: Harm) -> Damage | None:
     if incident.error is not None:
         return None
     return Damage.EVALUATION if harm is Harm.EVALUATION else Damage.STEP
-
-
-def _has_diverged(found: _core.Report) -> bool:
-    findings = json.loads(found.to_json())["findings"]
-    return any(finding["rule"].startswith("divergence/") for finding in findings)

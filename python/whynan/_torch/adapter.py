@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import nullcontext, suppress
 
 from whynan import _bad_batch, _core
@@ -207,9 +206,8 @@ class TorchAdapter:
     ) -> None:
         training, last_good = self._training, self._training.last_good
         assert last_good is not None
-        has_diverged = any(rule.startswith("divergence/") for rule in _rules_of(found))
         is_changed = self._damage_of(incident) is Damage.LASTING or training.is_device_lost
-        are_good = not (has_diverged or is_changed)
+        are_good = not (found.has_diverged or is_changed)
         try:
             if not training.weights.is_sharded:
                 done = last_good.save(incident.step, are_weights_good=are_good)
@@ -279,7 +277,3 @@ class TorchAdapter:
         if self._fault:
             report.skip(f"the training from step {training.step} on", self._fault, unchecked=True)
         return report
-
-
-def _rules_of(report: _core.Report) -> list[str]:
-    return [finding["rule"] for finding in json.loads(report.to_json())["findings"]]

@@ -108,13 +108,13 @@ class CocoRepair {
   }
 
  private:
-  void log(std::size_t position, const std::string& change) const {
-    mending_.log(index_.shown(index_.annotations[position].line), change);
+  void log(std::size_t position, const std::string& change, bool loses_data = false) const {
+    mending_.log(index_.shown(index_.annotations[position].line), change, loses_data);
   }
 
   void drop(std::size_t position, std::string_view why) {
     annotations_.drop(position);
-    log(position, fmt::format("dropped {}: {}", index_.name_of_annotation(position), why));
+    log(position, fmt::format("dropped {}: {}", index_.name_of_annotation(position), why), true);
   }
 
   void drop_image(std::size_t position) {
@@ -128,7 +128,8 @@ class CocoRepair {
       const char* why = !image.id            ? "it has no id"
                         : image.is_ambiguous ? "its annotations may be those of another image"
                                              : "it was listed before";
-      mending_.log(sample.line, fmt::format("dropped the entry of {}: {}", cited(image.name), why));
+      mending_.log(sample.line, fmt::format("dropped the entry of {}: {}", cited(image.name), why),
+                   true);
       return drop_image(position);
     }
 

@@ -25,7 +25,8 @@ using Visit = std::function<void(Sample&)>;
 struct Mending {
   std::function<SampleEdit(Sample&)> plan;
   // For the changes that a writer makes beyond the plan.
-  std::function<void(std::optional<std::int64_t> line, const std::string& change)> log;
+  std::function<void(std::optional<std::int64_t> line, const std::string& change, bool loses_data)>
+      log;
 };
 
 // "12" and "12.0" alike.

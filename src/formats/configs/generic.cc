@@ -1,4 +1,5 @@
 #include <algorithm>
+
 #include "base/text.h"
 #include "formats/configs/setup.h"
 #include "formats/configs/trainers.h"

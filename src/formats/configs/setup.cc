@@ -1,5 +1,7 @@
 #include "formats/configs/setup.h"
+
 #include <algorithm>
+
 #include "base/text.h"
 #include "formats/configs/trainers.h"
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string_view>
+
 #include "evidence/setup.h"
 
 namespace whynan::formats {

@@ -1,5 +1,7 @@
 #include "formats/configs/trainers.h"
+
 #include <algorithm>
+
 #include "base/text.h"
 
 namespace whynan::formats {

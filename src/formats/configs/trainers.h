@@ -2,6 +2,7 @@
 
 #include <string_view>
 #include <vector>
+
 #include "evidence/setup.h"
 
 namespace whynan::formats {

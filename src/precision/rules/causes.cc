@@ -10,6 +10,7 @@
 #include "numeric/rounding.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -43,7 +44,7 @@ Finding overflow(const Scene& scene) {
   } else if (op.op_class == OpClass::kPower) {
     remedy = "If this is a norm written out, export it as one op, such as `LayerNormalization`.";
   }
-  return {.rule = "overflow/too-large",
+  return {.rule = &kTooLarge,
           .message = fmt::format("`{}` overflows {}, which ends at {}", op.name, scene.type(),
                                  scene.limit()),
           .where = {place_of_node(op, "the result reaches " + number(scene.extreme()))},
@@ -55,7 +56,7 @@ Finding large_constant(const Scene& scene) {
   const std::string extreme = number(scene.extreme());
   const bool is_number = scene.source().stats.count == 1 || scene.source().producer;
   Finding finding{
-      .rule = "overflow/constant-out-of-range",
+      .rule = &kConstantOutOfRange,
       .message = fmt::format("{} {} is {} in {}, which ends at {}",
                              is_number ? "the constant" : "the stored value", extreme,
                              scene.extreme() < 0 ? "-inf" : "inf", scene.type(), scene.limit()),
@@ -69,7 +70,7 @@ Finding large_constant(const Scene& scene) {
 
 Finding large_input(const Scene& scene) {
   Finding finding{
-      .rule = "overflow/input-out-of-range",
+      .rule = &kInputOutOfRange,
       .message = fmt::format("the input `{}` reaches {}, and {} ends at {}", scene.source().name,
                              number(scene.extreme()), scene.type(), scene.limit()),
       .where = {place_of_node(scene.op(), "receives an infinity")},
@@ -85,7 +86,7 @@ Finding lost_epsilon(const Scene& scene) {
   // An epsilon that the type can hold was lost beside 1.
   const bool is_near_one = scene.run.reference(scene.site.value).min_nonzero_abs > 4 * epsilon ||
                            scene.value().peak() == 1;
-  return {.rule = "underflow/lost-epsilon",
+  return {.rule = &kLostEpsilon,
           .message = is_near_one && rounded > 0
                          ? fmt::format("the epsilon guards nothing: 1 - {:.2g} is 1 in {}", epsilon,
                                        scene.type())
@@ -110,7 +111,7 @@ std::string subject_of(const Scene& scene) {
 Finding underflow(const Scene& scene) {
   const double smallest = scene.run.reference(scene.site.value).min_nonzero_abs;
   return {
-      .rule = "underflow/rounds-to-zero",
+      .rule = &kRoundsToZero,
       .message = fmt::format("{} is too small for {}, which holds nothing between 0 and {:.1g}",
                              subject_of(scene), scene.type(), smallest_positive(scene.dtype)),
       .where = {place_of_node(scene.op(), fmt::format("magnitudes from {} to {}", number(smallest),
@@ -129,7 +130,7 @@ Finding lost_digits(const Scene& scene) {
   const char* remedy = "Take the large common part out before the values are rounded.";
   if (are_integers) remedy = "Keep positions and ids as integers, and look their tables up.";
   if (op.is({OpClass::kSquash, OpClass::kSoftmax})) remedy = "Work on the logits.";
-  return {.rule = "rounding/too-few-digits",
+  return {.rule = &kTooFewDigits,
           .message =
               fmt::format("{} has too few digits for {}", scene.type(),
                           are_integers ? "whole numbers up to " + number(peak) : subject_of(scene)),
@@ -140,7 +141,7 @@ Finding lost_digits(const Scene& scene) {
 }
 
 Finding accumulated(const Scene& scene) {
-  return {.rule = "rounding/accumulated-error",
+  return {.rule = &kAccumulatedError,
           .confidence = Confidence::kLikely,
           .message = fmt::format("the rounding errors of {} add up over many nodes", scene.type()),
           .where = {place_of_node(scene.op(), "no node stands out; the error grows most here")},
@@ -251,9 +252,9 @@ Finding finding_of(const precision::Cause& cause, const precision::Diagnosis& di
   finding.notes.push_back(
       {"output", (has_others ? "with all else mended, " : "") + what_goes_wrong(run, outcome)});
   finding.notes.push_back(
-      {"proved", fmt::format("with {} in float32{}, the outputs are within {}",
-                             counted(cause.suspect.nodes.size(), "node"),
-                             has_others ? " as well" : "", percent(diagnosis.error))});
+      {labels::kProved, fmt::format("with {} in float32{}, the outputs are within {}",
+                                    counted(std::ssize(cause.suspect.nodes), "node"),
+                                    has_others ? " as well" : "", percent(diagnosis.error))});
   if (job.fix_path.empty()) {
     finding.fixes.insert(finding.fixes.begin(),
                          {"Keep these nodes in float32: `--fix OUT` writes that model."});
@@ -267,7 +268,7 @@ Finding finding_of(const precision::Cause& cause, const precision::Diagnosis& di
 
 Finding unexplained_outputs(const Emulation& run, const precision::Job& job) {
   const precision::Outcome outcome = precision::outcome_of(run, job.dtype);
-  return {.rule = std::string(kUnexplainedRule),
+  return {.rule = &kUnexplained,
           .role = Role::kSymptom,
           .confidence = Confidence::kPossible,
           .message = fmt::format("in {}, {}", name_of(job.dtype), what_goes_wrong(run, outcome)),
@@ -275,5 +276,51 @@ Finding unexplained_outputs(const Emulation& run, const precision::Job& job) {
           .notes = {{"tried", "the outputs differ even with every node in float32"}},
           .fixes = {{"Look for an op whose result changes from run to run."}}};
 }
+
+const Rule kConstantOutOfRange{
+    .id = "overflow/constant-out-of-range",
+    .summary = "a constant of the model is too large for 16 bits",
+    .can_give_nan = true,
+    .explanation = R"(
+float16 ends at 65504, so the -1e9 of an attention mask becomes -inf. Even
+bfloat16 cannot hold the lowest float32. That is harmless while the constant is
+only selected, but 0 * -inf is NaN, and so is the softmax of a row that is
+masked throughout.
+
+whynan reports it only when the outputs are wrong with the constant rounded, and
+right with the nodes around it in float32.
+
+Mask with -1e4, or keep those nodes in float32: `--fix` writes that model.
+)",
+};
+
+const Rule kInputOutOfRange{
+    .id = "overflow/input-out-of-range",
+    .summary = "an input of the model is too large for 16 bits",
+    .can_give_nan = true,
+    .explanation = R"(
+Prices, times and raw counts pass 65504, where float16 ends. They are infinite
+before the model's own scaling can bring them down.
+
+To confirm it, print the largest magnitude of that input.
+
+Scale it before it enters the model, or keep the first nodes in float32.
+)",
+};
+
+const Rule kAccumulatedError{
+    .id = "rounding/accumulated-error",
+    .summary = "many small rounding errors add up to a large one",
+    .explanation = R"(
+No value is out of range, and no single op blows the error up, yet the outputs
+are further from float32 than 2% of their largest value (5% in bfloat16). Deep
+models and long recurrences do this.
+
+To judge it, measure the accuracy on your task, which may not suffer.
+
+If it does, keep more of the model in float32, or prefer float16 to bfloat16,
+which has three bits fewer.
+)",
+};
 
 }  // namespace whynan::rules

@@ -8,6 +8,7 @@
 #include "numeric/dtype.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -78,7 +79,7 @@ bool is_reordered(const DeviceTensor& tensor) {
 
 Finding kernel_finding(const DeviceRun& run, const DeviceTensor& tensor) {
   Finding finding{
-      .rule = "mismatch/wrong-kernel",
+      .rule = &kWrongKernel,
       .confidence = Confidence::kProven,
       .message =
           fmt::format("{} computes `{}` wrongly, beyond any rounding", run.device, tensor.op),
@@ -93,7 +94,7 @@ Finding kernel_finding(const DeviceRun& run, const DeviceTensor& tensor) {
         {"clue", fmt::format("a sum inside it reaches {}, which {} cannot hold",
                              number(tensor.hidden_sum), name_of(tensor.dtype))});
     if (Value{.stats = tensor.stats}.is_bad()) {
-      finding.rule = "overflow/hidden-sum";
+      finding.rule = &kHiddenSum;
       finding.message = fmt::format("{} adds in {} inside `{}`, and the sum overflows", run.device,
                                     name_of(tensor.dtype), tensor.op);
     }
@@ -108,7 +109,7 @@ Finding kernel_finding(const DeviceRun& run, const DeviceTensor& tensor) {
   finding.message = fmt::format("{} computes `{}`, or {} before it, wrongly", run.device, tensor.op,
                                 tensor.unseen.size() == 1
                                     ? "the node"
-                                    : "one of the " + counted(tensor.unseen.size(), "node"));
+                                    : "one of the " + counted(std::ssize(tensor.unseen), "node"));
   for (std::size_t index = 0; index < std::min(tensor.unseen.size(), kUnseenNamed); ++index) {
     add_place(finding,
               {.node = tensor.unseen[index], .note = "the device does not show its result"});
@@ -135,7 +136,7 @@ std::vector<Finding> kernel_findings(const DeviceRun& run, double tolerance) {
 
 Finding output_finding(const DeviceRun& run, const DeviceOutput* output,
                        const DeviceTensor* first) {
-  Finding finding{.rule = "mismatch/output-differs",
+  Finding finding{.rule = &kOutputDiffers,
                   .role = Role::kSymptom,
                   .confidence = Confidence::kPossible,
                   .message = fmt::format("{} gives other results than float32", run.device)};
@@ -207,7 +208,7 @@ DeviceVerdict judge_device(const DeviceRun& run, const precision::Job& job) {
       {"compared",
        fmt::format(
            "{} from {}: {} off by over {} from the float32 run, {} on the device's own inputs",
-           counted(run.tensors.size(), "tensor"), run.device,
+           counted(std::ssize(run.tensors), "tensor"), run.device,
            std::ranges::count_if(run.tensors, differs), percent(tolerance), kernels)});
   if (run.outputs.empty() && !fails && report.findings.empty()) {
     report.skipped.push_back({"the outputs", fmt::format("{} shows none", run.device), true});
@@ -231,5 +232,34 @@ ReportData join(DeviceVerdict device, ReportData emulated) {
   sort_keeping_ties(report.findings, &Finding::role);
   return report;
 }
+
+const Rule kWrongKernel{
+    .id = "mismatch/wrong-kernel",
+    .summary = "a device computes a node wrongly",
+    .explanation = R"(
+whynan ran the node on the inputs that the device itself gave it, exactly and
+with 16-bit rounding, and the device's result is far from both. Later tensors
+differ too, but only because they inherit the error. Unusual settings are the
+usual reason: a channel multiplier, uneven padding, large integers.
+
+To confirm it, run a model of that one node on the device. If the outputs are
+right all the same, the dump may hold the tensor after a fused activation.
+
+Write the node with other ops or run it elsewhere, and tell the vendor.
+)",
+};
+
+const Rule kOutputDiffers{
+    .id = "mismatch/output-differs",
+    .summary = "a device's outputs are wrong, and no node is to blame",
+    .explanation = R"(
+Each tensor that the device shows is right on its own inputs, and emulated
+rounding does not give the error either. The device may have had other inputs,
+or it fuses nodes wrongly when their results are not asked for.
+
+Check the order of the channels and the scaling of the inputs. Then turn the
+runtime's optimisations off, or dump more tensors.
+)",
+};
 
 }  // namespace whynan::rules

@@ -7,6 +7,7 @@
 #include "numeric/dtype.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -19,11 +20,11 @@ constexpr std::size_t kTightestShown = 5;
 
 std::optional<Finding> hidden_sums(const Survey& survey, const precision::Nodes& wide,
                                    DType dtype) {
-  Finding finding{.rule = "overflow/hidden-sum",
+  Finding finding{.rule = &kHiddenSum,
                   .role = Role::kWarning,
                   .confidence = Confidence::kPossible,
                   .fixes = {{"If the device's results are wrong, keep these nodes in float32."}}};
-  std::size_t count = 0;
+  std::int64_t count = 0;
   for (const Layer& layer : survey.layers()) {
     if (!is_half(layer.dtype) || layer.facts.hidden_sum <= largest_finite(layer.dtype) ||
         wide.contains(layer.node)) {
@@ -43,11 +44,11 @@ std::optional<Finding> hidden_sums(const Survey& survey, const precision::Nodes&
 }
 
 std::optional<Finding> dead_layers(const Survey& survey) {
-  Finding finding{.rule = "weights/dead-layer",
+  Finding finding{.rule = &kDeadLayer,
                   .role = Role::kWarning,
                   .confidence = Confidence::kPossible,
                   .fixes = {{"Check the scale of the inputs, and that the weights were loaded."}}};
-  std::size_t count = 0;
+  std::int64_t count = 0;
   for (const Layer& layer : survey.layers()) {
     if (!layer.is_dead) continue;
     ++count;
@@ -105,5 +106,38 @@ RangePicture range_picture(const Survey& survey, DType dtype) {
   }
   return picture;
 }
+
+const Rule kHiddenSum{
+    .id = "overflow/hidden-sum",
+    .summary = "a sum inside one op passes the range of float16",
+    .can_give_nan = true,
+    .explanation = R"(
+A mean, a pooling or a normalisation adds up many values, or their squares, and
+divides afterwards. Its input and its result both fit float16, but the sum does
+not. Most kernels add in float32, and whynan emulates that; some do not. So this
+is a warning, unless the tensors of `--actual` show that it happened.
+
+To confirm it, dump the result of that node on the device.
+
+Keep the node in float32, scale its input down, or pool in two smaller steps.
+)",
+};
+
+const Rule kDeadLayer{
+    .id = "weights/dead-layer",
+    .summary = "a layer gives nothing but zeros on every input",
+    .lies_in = LiesIn::kWeights,
+    .can_give_nan = true,
+    .explanation = R"(
+Its input is alive and its result is all zeros, in float32 too. A ReLU after
+large negative biases does this, as do weights that were never loaded and inputs
+on the wrong scale. A branch that starts at zero on purpose looks the same.
+
+To confirm it, give more inputs, and real ones.
+
+Check the preprocessing and the weights. If training killed the layer, train
+again with a lower rate.
+)",
+};
 
 }  // namespace whynan::rules

@@ -8,6 +8,7 @@
 #include "precision/hazards.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -34,8 +35,8 @@ double largest_activation(const Survey& survey) {
 
 std::optional<Finding> misfit_in(const Survey& survey, const precision::Job& job) {
   std::vector<const Layer*> stale;
-  std::size_t norms = 0;
-  std::size_t initial = 0;
+  std::int64_t norms = 0;
+  std::int64_t initial = 0;
   for (const Layer& layer : survey.layers()) {
     norms += layer.facts.misfit ? 1 : 0;
     initial += layer.facts.has_initial_statistics ? 1 : 0;
@@ -45,7 +46,7 @@ std::optional<Finding> misfit_in(const Survey& survey, const precision::Job& job
   const Layer& first = *stale.front();
   const bool is_initial = first.facts.has_initial_statistics;
   Finding finding{
-      .rule = "norm/stale-statistics",
+      .rule = &kStaleStatistics,
       .message = is_initial
                      ? fmt::format("the statistics of {} were never updated: they are still mean 0 "
                                    "and variance 1",
@@ -67,7 +68,7 @@ std::optional<Finding> misfit_in(const Survey& survey, const precision::Job& job
 
 std::optional<Finding> in_training(const Survey& survey, bool of_norms) {
   Finding finding{
-      .rule = of_norms ? "norm/training-mode" : "config/training-mode",
+      .rule = of_norms ? &kNormInTrainingMode : &kDropoutInTrainingMode,
       .confidence = Confidence::kProven,
       .message = fmt::format("the model was exported in training mode, so {}",
                              of_norms ? "batch normalisation ignores its running statistics"
@@ -86,7 +87,7 @@ std::optional<Finding> in_training(const Survey& survey, bool of_norms) {
 
 Finding stale_statistics_cause(const Survey& stored, const Survey& refitted, double error,
                                const Emulation& failing, const precision::Job& job) {
-  Finding finding = misfit_in(stored, job).value_or(Finding{});
+  Finding finding = misfit_in(stored, job).value_or(Finding{.rule = &kStaleStatistics});
   const bool is_settled = std::ranges::any_of(stored.layers(), [](const Layer& layer) {
     return precision::is_stale(layer.facts) && layer.facts.has_initial_statistics;
   });
@@ -106,7 +107,7 @@ Finding stale_statistics_cause(const Survey& stored, const Survey& refitted, dou
   const precision::Outcome outcome = precision::outcome_of(failing, job.dtype);
   finding.notes.push_back({"output", what_goes_wrong(failing, outcome)});
   finding.notes.push_back(
-      {"proved",
+      {labels::kProved,
        fmt::format("with statistics from these inputs, the largest activation is {} in "
                    "place of {}, and {} is within {} of float32",
                    number(largest_activation(refitted)), number(largest_activation(stored)),
@@ -133,5 +134,35 @@ std::vector<Finding> training_mode_causes(const Survey& survey) {
   }
   return findings;
 }
+
+const Rule kNormInTrainingMode{
+    .id = "norm/training-mode",
+    .summary = "a stored model normalises with the statistics of each batch",
+    .lies_in = LiesIn::kStatistics,
+    .can_give_nan = true,
+    .explanation = R"(
+The model was exported in training mode. Each result then depends on the other
+samples of its batch, and a batch of one loses its signal. Many devices ignore
+the mode and use the running statistics, so they disagree with the framework.
+
+To confirm it, run one sample alone and in a batch, and compare.
+
+Export after model.eval(), or with training=False.
+)",
+};
+
+const Rule kDropoutInTrainingMode{
+    .id = "config/training-mode",
+    .summary = "a stored model still drops values at random",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
+The model was exported in training mode, so its dropout is active. The same
+input gives another output each time, and no two runtimes agree.
+
+To confirm it, run the model twice on one input.
+
+Export after model.eval(), or with training=False.
+)",
+};
 
 }  // namespace whynan::rules

@@ -7,6 +7,7 @@
 #include "numeric/dtype.h"
 #include "precision/rules/findings.h"
 #include "precision/rules/wording.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -28,7 +29,7 @@ Finding handed_in(const Emulation& run, const Trace& trace, const blame::Origin&
   const Value& value = trace.value(origin.value);
   const bool is_input = value.provenance == Provenance::kData;
   Finding finding{
-      .rule = is_input ? "input/non-finite" : "weights/non-finite",
+      .rule = is_input ? &kNonFiniteData : &kNonFiniteWeights,
       .message = fmt::format("the {} `{}` holds {}", is_input ? "input" : "stored tensor",
                              value.name, badness(value.stats)),
       .where = {{.tensor = value.name, .note = bad_share(value.stats)}},
@@ -47,27 +48,26 @@ Finding made_by(const Trace& trace, const blame::Origin& origin, const Op& op) {
   const blame::Mechanism mechanism = blame::mechanism_of(trace, origin);
   Finding finding{.where = {place_of_node(op, bad_share(trace.value(origin.value).stats))},
                   .fixes = {{"Guard this op in the model's source; no type mends it."}}};
-  const auto because = [&](std::string_view rule, std::string_view what) {
+  const auto because = [&](const Rule* rule, std::string_view what) {
     finding.rule = rule;
     finding.message = fmt::format("`{}` {}", op.name, what);
     return finding;
   };
   switch (mechanism.kind) {
     case Kind::kZero:
-      return because(
-          op.op_class == OpClass::kLog ? "domain/log-of-zero" : "domain/division-by-zero",
-          "receives an exact zero");
+      return because(op.op_class == OpClass::kLog ? &kLogOfZero : &kDivisionByZero,
+                     "receives an exact zero");
     case Kind::kNegative:
-      return because("domain/negative-argument", "receives " + number(mechanism.element));
+      return because(&kNegativeArgument, "receives " + number(mechanism.element));
     case Kind::kOutOfDomain:
-      return because("domain/out-of-range", "receives " + number(mechanism.element));
+      return because(&kOutsideDomain, "receives " + number(mechanism.element));
     case Kind::kNoElements:
-      return because("empty/no-elements", "has nothing to reduce");
+      return because(&kNoElements, "has nothing to reduce");
     case Kind::kOverflow:
-      return because("overflow/too-large", "overflows float32");
+      return because(&kTooLarge, "overflows float32");
     default:
       finding.role = Role::kSymptom;
-      return because(kUnexplainedRule, "makes the first bad value");
+      return because(&kUnexplained, "makes the first bad value");
   }
 }
 
@@ -75,7 +75,7 @@ Finding finding_for(const Emulation& run, const Trace& trace, const blame::Origi
   if (origin.is_mask && origin.turn) {
     const Op& turn = trace.op(*origin.turn);
     const bool is_row = turn.op_class == OpClass::kSoftmax;
-    return {.rule = is_row ? "empty/fully-masked-row" : "domain/mask-leaks",
+    return {.rule = is_row ? &kFullyMaskedRow : &kMaskLeaks,
             .message = fmt::format("`{}` turns the infinity of a mask into NaN", turn.name),
             .where = {place_of_node(turn, is_row ? "every entry of a row is masked" : "")},
             .fixes = {{"Mask with a finite number, such as -1e4."}}};
@@ -96,7 +96,7 @@ bool report_bad_reference(const Emulation& run, const precision::Job& job, Repor
   Finding finding = finding_for(run, trace, origins.front());
   finding.notes.push_back({"output", "it is not finite in float32 either, so no type is to blame"});
   finding.where.front().file = job.model;
-  if (job.has_random_inputs && finding.rule != "weights/non-finite") {
+  if (job.has_random_inputs && finding.rule != &kNonFiniteWeights) {
     finding.role = Role::kWarning;
     report.skipped.push_back({std::string(name_of(job.dtype)),
                               "the model cannot take random inputs; give real ones with --input",

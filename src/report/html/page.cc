@@ -83,10 +83,10 @@ std::string section_of(const Finding& finding) {
   std::string notes;
   std::string proofs;
   for (const Note& note : finding.notes) {
-    if (note.label == "path") {
+    if (note.label == labels::kPath) {
       path += path_of(note.text);
     } else {
-      (note.label == kProofLabel ? proofs : notes) += entry(note.label, prose(note.text));
+      (note.label == labels::kProved ? proofs : notes) += entry(note.label, prose(note.text));
     }
   }
   for (const Fix& fix : finding.fixes) {
@@ -95,12 +95,12 @@ std::string section_of(const Finding& finding) {
     if (!fix.changed_line.empty()) html += fmt::format("<pre>{}</pre>", escaped(fix.changed_line));
     notes += entry("fix", html);
   }
-  notes +=
-      proofs + entry("more", fmt::format("<code>whynan explain {}</code>", escaped(finding.rule)));
+  notes += proofs +
+           entry("more", fmt::format("<code>whynan explain {}</code>", escaped(finding.rule->id)));
   return fmt::format(
       "<section class=\"finding {0}\"><p><span class=\"role\">{0}</span> <code>{1}</code> "
       "<span class=\"faint\">{2}</span></p>\n<h2>{3}</h2>\n{4}{5}{6}<dl>{7}</dl></section>\n",
-      name_of(finding.role), escaped(finding.rule), name_of(finding.confidence),
+      name_of(finding.role), escaped(finding.rule->id), name_of(finding.confidence),
       prose(finding.message), places_of(finding), path, figures_of(finding.pictures), notes);
 }
 
@@ -146,7 +146,7 @@ std::string to_html_fragment(const ReportData& report) {
 
 std::string to_html(const ReportData& report) {
   const std::string title = report.findings.empty() ? std::string(name_of(verdict_of(report)))
-                                                    : report.findings.front().rule;
+                                                    : std::string(report.findings.front().rule->id);
   return fmt::format(R"({}<html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">

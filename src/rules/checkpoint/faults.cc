@@ -15,9 +15,9 @@ double extreme_of(const SavedTensor& tensor) {
   return tensor.peak() == tensor.stats.max ? tensor.stats.max : tensor.stats.min;
 }
 
-Finding tensor_finding(std::string_view rule, const Checkpoint& checkpoint,
-                       const TensorList& tensors, std::string (*note_of)(const SavedTensor&)) {
-  Finding finding{.rule = std::string(rule), .confidence = Confidence::kProven};
+Finding tensor_finding(const Rule* rule, const Checkpoint& checkpoint, const TensorList& tensors,
+                       std::string (*note_of)(const SavedTensor&)) {
+  Finding finding{.rule = rule, .confidence = Confidence::kProven};
   for (const SavedTensor* tensor : tensors) {
     if (finding.where.size() == Tally::kPlaces) break;
     // A name that is a path shows its layer by itself.

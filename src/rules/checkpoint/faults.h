@@ -4,7 +4,6 @@
 
 #include "evidence/checkpoint.h"
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 
 // What one checkpoint shows by itself.
 namespace whynan::rules {
@@ -39,15 +38,11 @@ bool has_non_finite(const SavedTensor& tensor);
 // The finite value of the largest magnitude.
 double extreme_of(const SavedTensor& tensor);
 // With a place for each of the first tensors, and the statistics of the very first as facts.
-Finding tensor_finding(std::string_view rule, const Checkpoint& checkpoint,
-                       const TensorList& tensors, std::string (*note_of)(const SavedTensor&));
+Finding tensor_finding(const Rule* rule, const Checkpoint& checkpoint, const TensorList& tensors,
+                       std::string (*note_of)(const SavedTensor&));
 // "3 of 640 values are NaN, all in row 7".
 std::string non_finite_note(const SavedTensor& tensor);
 // " and 3 more tensors", or nothing for one.
 std::string and_the_rest(std::size_t count, std::string_view noun);
-
-extern const RuleText kInvalidVariance;
-extern const RuleText kNeverUpdated;
-extern const RuleText kBeyondHalf;
 
 }  // namespace whynan::rules

@@ -8,6 +8,7 @@
 
 #include "base/order.h"
 #include "evidence/thresholds.h"
+#include "rules/catalog.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/series.h"
@@ -173,7 +174,7 @@ class SeriesReview {
     }
     // After a sound save, neither initialisation nor conversion is at fault.
     if (at > 0 && ruins_weights(fault) && review_.last_safe) {
-      std::erase_if(finding.notes, [](const Note& note) { return note.label == "why"; });
+      std::erase_if(finding.notes, [](const Note& note) { return note.label == labels::kWhy; });
       finding.fixes = {{growth_ ? kTameTheUpdates : kTrainOnWatched}};
     }
     std::vector<std::string> later;
@@ -212,7 +213,7 @@ class SeriesReview {
     const bool is_fatal =
         ruined_ < saves_.size() || growth.factor >= thresholds::kRunawayCheckpointGrowth;
     return {
-        .rule = "divergence/weights-blow-up",
+        .rule = &kWeightsBlowUp,
         .role = is_fatal ? Role::kCause : Role::kWarning,
         .confidence = is_fatal ? Confidence::kLikely : Confidence::kPossible,
         .message = fmt::format("the weights grow from {} on, and `{}` first",
@@ -231,11 +232,11 @@ class SeriesReview {
     bool is_told = false;
     for (Finding& finding : review_.findings) {
       if (finding.role != Role::kCause) continue;
-      finding.notes.push_back({kResumeLabel, advice});
+      finding.notes.push_back({labels::kResume, advice});
       if (safe) finding.facts.emplace_back("last_safe", safe->path);
       is_told = true;
     }
-    if (!is_told && safe) review_.remarks.push_back({kResumeLabel, advice});
+    if (!is_told && safe) review_.remarks.push_back({labels::kResume, advice});
   }
 
   SaveSeries saves_;

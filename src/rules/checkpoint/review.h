@@ -21,9 +21,6 @@ struct SavePoint {
   bool is_sound = false;  // Whole, fully read, without a fault, and not yet growing.
 };
 
-// The label of the note, and of the remark, that says where to resume.
-inline constexpr const char* kResumeLabel = "resume";
-
 // All but `findings` are about the series of the first finding, or else the longest.
 struct CheckpointReview {
   // Damaged files are among them, and not in the results of the scan. The weightiest come first.

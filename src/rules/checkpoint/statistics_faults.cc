@@ -6,6 +6,7 @@
 #include <set>
 
 #include "evidence/thresholds.h"
+#include "rules/catalog.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/checkpoint/tensor_name.h"
@@ -55,12 +56,11 @@ std::string layers_of(const TensorList& tensors) {
 }
 
 Finding non_finite_finding(const Checkpoint& checkpoint, const TensorList& tensors) {
-  Finding finding =
-      tensor_finding("norm/non-finite-statistics", checkpoint, tensors, non_finite_note);
+  Finding finding = tensor_finding(&kNonFiniteStatistics, checkpoint, tensors, non_finite_note);
   finding.message = fmt::format("the running statistics of {} hold {}", layers_of(tensors),
                                 badness(tensors.front()->stats));
   finding.notes = {{"effect", "training ignores them, and every evaluation is wrong"},
-                   {"why",
+                   {labels::kWhy,
                     "a forward pass writes them, even if its update is skipped; so the input "
                     "of the first of these layers was once not finite, or far too large"}};
   finding.fixes = {{"Reset the statistics, and run a few hundred batches in training mode."}};
@@ -68,7 +68,7 @@ Finding non_finite_finding(const Checkpoint& checkpoint, const TensorList& tenso
     return tensor->dtype == DType::kF16 && tensor->stats.nan == 0;
   };
   if (std::ranges::all_of(tensors, is_cast)) {
-    finding.notes.back() = {"why",
+    finding.notes.back() = {labels::kWhy,
                             "inf without NaN in float16 is what a value beyond 65504 leaves"};
     finding.fixes = {{"Keep the normalisation layers in float32, and convert the original again."}};
   }
@@ -91,7 +91,7 @@ Finding variance_finding(const Checkpoint& checkpoint, TensorList tensors) {
   const auto is_negative = [](const SavedTensor* tensor) { return tensor->stats.min < 0; };
   const bool has_negative = std::ranges::any_of(tensors, is_negative);
   if (has_negative) std::erase_if(tensors, std::not_fn(is_negative));
-  Finding finding = tensor_finding(kInvalidVariance.id, checkpoint, tensors, variance_note);
+  Finding finding = tensor_finding(&kInvalidVariance, checkpoint, tensors, variance_note);
   const bool is_zero = tensors.front()->peak() == 0;
   finding.message = fmt::format("the running variance of {} is {}", layers_of(tensors),
                                 has_negative ? "negative"
@@ -99,7 +99,7 @@ Finding variance_finding(const Checkpoint& checkpoint, TensorList tensors) {
                                              : "absurdly large");
   if (has_negative) {
     finding.notes = {{"effect", "evaluation takes its square root, which is NaN below -eps"},
-                     {"why",
+                     {labels::kWhy,
                       "training cannot do this; arithmetic on checkpoints, added noise, or "
                       "loading tensors in the wrong order can"}};
   } else {
@@ -189,7 +189,7 @@ void find_never_updated(const Checkpoint& checkpoint, std::vector<CheckpointFaul
   }
   if (stale.empty()) return;
 
-  Finding finding = tensor_finding(kNeverUpdated.id, checkpoint, stale, initial_note);
+  Finding finding = tensor_finding(&kNeverUpdated, checkpoint, stale, initial_note);
   finding.confidence = Confidence::kLikely;
   finding.message =
       fmt::format("{} trained, but the running statistics were never updated", layers_of(stale));
@@ -227,8 +227,12 @@ void find_statistics_faults(const Checkpoint& checkpoint, std::vector<Checkpoint
   find_never_updated(checkpoint, faults);
 }
 
-const RuleText kInvalidVariance{"norm/invalid-variance",
-                                "a stored running variance is negative, all zero or absurd", R"(
+const Rule kInvalidVariance{
+    .id = "norm/invalid-variance",
+    .summary = "a stored running variance is negative, all zero or absurd",
+    .lies_in = LiesIn::kStatistics,
+    .can_give_nan = true,
+    .explanation = R"(
 In evaluation a normalisation layer divides by sqrt(variance + eps). A negative
 variance makes that NaN, although every stored value is finite. Merging models
 by adding differences, adding noise, and loading tensors in the wrong order give
@@ -239,10 +243,15 @@ To confirm it, print the smallest and the largest value of the tensor.
 
 Reset the statistics, and run a few hundred batches in training mode. When you
 merge models, measure the statistics again afterwards.
-)"};
+)",
+};
 
-const RuleText kNeverUpdated{"norm/never-updated",
-                             "a layer trained, and its running statistics never moved", R"(
+const Rule kNeverUpdated{
+    .id = "norm/never-updated",
+    .summary = "a layer trained, and its running statistics never moved",
+    .lies_in = LiesIn::kStatistics,
+    .can_give_nan = true,
+    .explanation = R"(
 The running mean is exactly 0 and the variance exactly 1, although the layer's
 shift or its optimizer state has moved. Training uses each batch's statistics
 and looks fine; evaluation normalises nothing, and its activations can overflow.
@@ -254,6 +263,7 @@ To confirm it, run one batch in training mode and in evaluation mode, and
 compare the outputs.
 
 Run the updates, and then a few hundred batches to measure the statistics.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

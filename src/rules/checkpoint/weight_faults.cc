@@ -4,6 +4,7 @@
 
 #include "evidence/thresholds.h"
 #include "numeric/dtype.h"
+#include "rules/catalog.h"
 #include "rules/checkpoint/faults.h"
 #include "rules/checkpoint/roles.h"
 #include "rules/wording.h"
@@ -104,18 +105,19 @@ void explain_weights(const Checkpoint& checkpoint, const TensorList& bad, Findin
   const std::int64_t rows = first.shape.size() > 1 ? first.shape.front() : 0;
   const std::int64_t odd = first.last_odd_row - first.first_odd_row + 1;
   if (are_few && odd > 1 && first.first_odd_row > rows / 2 && rows - first.last_odd_row <= odd) {
-    finding.notes.push_back({"why",
+    finding.notes.push_back({labels::kWhy,
                              "only its last rows are affected, as when rows are added for "
                              "new tokens or classes and never initialised"});
     finding.fixes.push_back({"Initialise those rows, for example with the mean of the others."});
   } else if (first.dtype == DType::kF16 && has_non_finite(first) && first.stats.nan == 0) {
     finding.notes.push_back(
-        {"why", "inf without NaN in float16 is what a cast of values beyond 65504 leaves"});
+        {labels::kWhy, "inf without NaN in float16 is what a cast of values beyond 65504 leaves"});
     finding.fixes.push_back({"Convert the original again, and keep this tensor in float32."});
   } else if (are_few) {
-    finding.notes.push_back({"why", fmt::format("the other {} weights are sound; an update spoils "
-                                                "many at once, and a missing initialisation few",
-                                                all - std::ssize(bad))});
+    finding.notes.push_back(
+        {labels::kWhy, fmt::format("the other {} weights are sound; an update spoils "
+                                   "many at once, and a missing initialisation few",
+                                   all - std::ssize(bad))});
     finding.fixes.push_back({"Check what initialises, loads or converts this tensor."});
   } else {
     finding.fixes.push_back({kTrainOnWatched});
@@ -130,7 +132,7 @@ std::string slot_note(const SavedTensor& slot) {
 }
 
 Finding optimizer_finding(const Checkpoint& checkpoint, const TensorList& slots) {
-  Finding finding = tensor_finding("weights/optimizer-state", checkpoint, slots, slot_note);
+  Finding finding = tensor_finding(&kNonFiniteOptimizer, checkpoint, slots, slot_note);
   const SavedTensor& first = *slots.front();
   const bool is_negative = first.role == Role::kSecondMoment && first.stats.min < 0;
   const std::string what = has_non_finite(first) ? badness(first.stats)
@@ -163,7 +165,7 @@ std::optional<Finding> blown_up_finding(const Checkpoint& checkpoint, TensorList
   std::erase_if(large, [](const SavedTensor* tensor) { return tensor->role != Role::kWeight; });
   const auto all = std::ranges::count(checkpoint.tensors, Role::kWeight, &SavedTensor::role);
   if (large.size() < 2 || 2 * std::ssize(large) <= all) return {};
-  Finding finding = tensor_finding("weights/absurd", checkpoint, large, non_finite_note);
+  Finding finding = tensor_finding(&kAbsurdWeights, checkpoint, large, non_finite_note);
   finding.confidence = Confidence::kLikely;
   finding.message = holds(large, "values beyond 65504, as after a run that diverged");
   finding.fixes = {{kTrainOnWatched}};
@@ -172,7 +174,7 @@ std::optional<Finding> blown_up_finding(const Checkpoint& checkpoint, TensorList
 
 Finding half_finding(const Checkpoint& checkpoint, const TensorList& tensors) {
   if (auto blown_up = blown_up_finding(checkpoint, tensors)) return std::move(*blown_up);
-  Finding finding = tensor_finding(kBeyondHalf.id, checkpoint, tensors, non_finite_note);
+  Finding finding = tensor_finding(&kBeyondHalf, checkpoint, tensors, non_finite_note);
   finding.message = holds(tensors, "values beyond 65504, the largest of float16");
   finding.fixes = {{"Use bfloat16, or keep these tensors in float32 when casting the model."}};
   if (checkpoint.half_config.empty()) {
@@ -191,7 +193,7 @@ void find_weight_faults(const Checkpoint& checkpoint, std::vector<CheckpointFaul
   const TensorList absurd = select(checkpoint, is_absurd_weight);
   if (const TensorList& bad = broken.empty() ? absurd : broken; !bad.empty()) {
     const SavedTensor& first = *bad.front();
-    Finding finding = tensor_finding(broken.empty() ? "weights/absurd" : "weights/non-finite",
+    Finding finding = tensor_finding(broken.empty() ? &kAbsurdWeights : &kNonFiniteWeights,
                                      checkpoint, bad, non_finite_note);
     finding.message = holds(bad, broken.empty() ? "values as large as " + number(extreme_of(first))
                                                 : badness(first.stats));
@@ -207,18 +209,23 @@ void find_weight_faults(const Checkpoint& checkpoint, std::vector<CheckpointFaul
     faults.push_back({FaultSort::kBeyondHalf, half_finding(checkpoint, large)});
   }
   if (const TensorList doubtful = select(checkpoint, is_doubtful); !doubtful.empty()) {
-    Finding finding = tensor_finding("weights/non-finite", checkpoint, doubtful, non_finite_note);
+    Finding finding = tensor_finding(&kNonFiniteWeights, checkpoint, doubtful, non_finite_note);
     finding.role = whynan::Role::kWarning;
     finding.confidence = Confidence::kPossible;
     finding.message = holds(doubtful, badness(doubtful.front()->stats) + ", which may be meant");
-    finding.notes.push_back({"why", doubtful.front()->role == Role::kAside
-                                        ? "it is saved beside the model, and is no part of it"
-                                        : "a bias of -inf is a way to ban a class or a token"});
+    finding.notes.push_back(
+        {labels::kWhy, doubtful.front()->role == Role::kAside
+                           ? "it is saved beside the model, and is no part of it"
+                           : "a bias of -inf is a way to ban a class or a token"});
     faults.push_back({FaultSort::kDoubtful, std::move(finding)});
   }
 }
 
-const RuleText kBeyondHalf{"overflow/beyond-float16", "a stored tensor does not fit float16", R"(
+const Rule kBeyondHalf{
+    .id = "overflow/beyond-float16",
+    .summary = "a stored tensor does not fit float16",
+    .can_give_nan = true,
+    .explanation = R"(
 A weight or a running statistic is larger than 65504. It is sound as it is
 stored, and becomes inf in model.half() or in a float16 export. The running
 variance of a layer that sees unscaled inputs is the usual one. This is a
@@ -227,6 +234,7 @@ warning, unless the config beside the weights asks for float16.
 To confirm it, cast the tensor to float16 and test it with isfinite.
 
 Use bfloat16, keep that layer in float32, or scale the inputs and train again.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

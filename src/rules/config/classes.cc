@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/config/review.h"
 #include "rules/wording.h"
 
@@ -111,8 +112,12 @@ void review_classes(Review& review) {
   }
 }
 
-const RuleText kClassCount{"config/class-count",
-                           "the number of classes does not fit the list of classes", R"(
+const Rule kClassCount{
+    .id = "config/class-count",
+    .summary = "the number of classes does not fit the list of classes",
+    .lies_in = LiesIn::kConfig,
+    .can_give_nan = true,
+    .explanation = R"(
 With too few classes, the objects of the last ones get a target of all zeros or
 an index past the end: they are never learnt, or the loss is NaN. Too many only
 waste outputs, and are a warning, except for Ultralytics, which refuses both.
@@ -124,10 +129,14 @@ For the Object Detection API, `num_classes` is the highest id. For TAO's Mask
 R-CNN it is one more, for the background. For Ultralytics, `nc` is the number of
 names. `--fix` raises a number that is too low for either list, or that leaves
 out TAO's background.
-)"};
+)",
+};
 
-const RuleText kInvalidLabelMap{"config/invalid-label-map",
-                                "a label map has an id or a name that cannot be used", R"(
+const Rule kInvalidLabelMap{
+    .id = "config/invalid-label-map",
+    .summary = "a label map has an id or a name that cannot be used",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
 The Object Detection API keeps id 0 for the background, and refuses a map that
 gives it to a class. Two names with one id become one class, and of two ids with
 one name only the last gets any boxes. Ultralytics numbers its `names` from 0,
@@ -137,6 +146,7 @@ To confirm it, look at the items that the report quotes.
 
 Give each class one name and one id, and write the records again if they hold
 the old ids.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

@@ -13,12 +13,10 @@ Place Review::place(const Setting& setting, std::string note) const {
   return place;
 }
 
-Finding& Review::report(const RuleText& rule, Role role, std::string message, std::string fix,
+Finding& Review::report(const Rule& rule, Role role, std::string message, std::string fix,
                         std::initializer_list<const Setting*> where) {
-  Finding finding{.rule = std::string(rule.id),
-                  .role = role,
-                  .message = std::move(message),
-                  .fixes = {{std::move(fix)}}};
+  Finding finding{
+      .rule = &rule, .role = role, .message = std::move(message), .fixes = {{std::move(fix)}}};
   for (const Setting* setting : where) {
     if (setting) finding.where.push_back(place(*setting));
   }
@@ -48,12 +46,6 @@ std::vector<Finding> check_classes(const Settings& settings, const Setup& setup)
   Review review{settings, setup};
   review_classes(review);
   return std::move(review.findings);
-}
-
-std::vector<RuleText> config_rule_texts() {
-  return {kUnusableValue,   kConflictingSettings, kEpsilonTooSmall, kRateTooHigh,
-          kInvalidSchedule, kFrozenFromScratch,   kBatchOfOne,      kClassCount,
-          kInvalidLabelMap, kNoMatchingFiles,     kSplitsOverlap,   kValidationMismatch};
 }
 
 }  // namespace whynan::rules

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/config/review.h"
 
 namespace whynan::rules {
@@ -84,7 +85,7 @@ void check_from_scratch(Review& review, const BatchNorm& norm) {
                                    ? "`batch_norm_trainable` is false by default"
                                    : "freezes batch norm";
   if (finding.where.size() > 1) finding.where.back().note = "loads no weights";
-  finding.notes = {{"why",
+  finding.notes = {{labels::kWhy,
                     "at mean 0 and variance 1 it normalises nothing, so the activations "
                     "grow with each layer"}};
   finding.fixes.push_back(
@@ -109,8 +110,13 @@ void review_normalisation(Review& review) {
   }
 }
 
-const RuleText kFrozenFromScratch{"norm/frozen-from-scratch",
-                                  "a config freezes batch norm and loads no weights", R"(
+const Rule kFrozenFromScratch{
+    .id = "norm/frozen-from-scratch",
+    .summary = "a config freezes batch norm and loads no weights",
+    .lies_in = LiesIn::kStatistics,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
 Frozen batch norm applies stored statistics. With no checkpoint these are mean 0
 and variance 1, so it normalises nothing, and the activations of a deep random
 network grow until the loss is NaN. Gradient clipping cannot help the forward
@@ -121,9 +127,15 @@ the model folder counts too. Without one, the very first loss is huge.
 
 Set `fine_tune_checkpoint` (TAO: `checkpoint` or `pretrained_weights`). To train
 from scratch, let batch norm train, with a batch of 8 or more on each device.
-)"};
+)",
+};
 
-const RuleText kBatchOfOne{"norm/batch-of-one", "batch norm trains on batches of one sample", R"(
+const Rule kBatchOfOne{
+    .id = "norm/batch-of-one",
+    .summary = "batch norm trains on batches of one sample",
+    .lies_in = LiesIn::kStatistics,
+    .can_give_nan = true,
+    .explanation = R"(
 Batch norm then takes its statistics from one image. Where a feature map has
 shrunk to one pixel the variance is 0, and elsewhere the running statistics are
 so noisy that evaluation can fail while training looks well. Synchronised batch
@@ -132,6 +144,7 @@ norm over many devices is not affected, so this is only a warning.
 To confirm it, compare the loss of one batch in training and in evaluation mode.
 
 Use a larger batch, freeze batch norm on pretrained weights, or use group norm.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

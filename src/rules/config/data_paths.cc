@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/config/config_rules.h"
 #include "rules/config/review.h"
 #include "rules/data/damaged.h"
@@ -127,8 +128,11 @@ std::vector<Finding> check_validation_ids(const Settings& settings, const Setup&
   return std::move(review.findings);
 }
 
-const RuleText kNoMatchingFiles{"config/no-matching-files", "a path in a config leads to no data",
-                                R"(
+const Rule kNoMatchingFiles{
+    .id = "config/no-matching-files",
+    .summary = "a path in a config leads to no data",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
 The rest of the dataset is on this machine, but this path or pattern matches
 nothing. The run then stops, or waits for ever for its first batch. Typical are
 a shard count that has changed, and `.record` for `.tfrecord`. A path that is a
@@ -138,10 +142,14 @@ To confirm it, run `ls` on the pattern in the folder where training starts.
 
 Correct the path. For Ultralytics, the labels must be at the path of the images,
 with `labels` in place of the last `images`.
-)"};
+)",
+};
 
-const RuleText kSplitsOverlap{"config/splits-overlap",
-                              "the training data includes the validation data", R"(
+const Rule kSplitsOverlap{
+    .id = "config/splits-overlap",
+    .summary = "the training data includes the validation data",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
 A pattern such as `*.tfrecord` also matches the validation shards, or the two
 patterns were mixed up. The model trains on what it is judged by, and the scores
 mean nothing. Where a config evaluates on its training data, which may well be
@@ -150,10 +158,14 @@ intended, this is only a warning.
 To confirm it, run `ls` on both patterns.
 
 Narrow the training pattern, or keep the two splits in separate folders.
-)"};
+)",
+};
 
-const RuleText kValidationMismatch{"config/validation-mismatch",
-                                   "the ground truth is not that of the validation records", R"(
+const Rule kValidationMismatch{
+    .id = "config/validation-mismatch",
+    .summary = "the ground truth is not that of the validation records",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
 TAO predicts on the validation records and scores the predictions against
 `val_json_file`, joining the two by image id. With an id that the file lacks,
 the first evaluation ends the run: "Results do not correspond to current coco
@@ -162,6 +174,7 @@ set".
 To confirm it, look for a record's `image/source_id` among the file's `images`.
 
 Name the COCO file from which these records were made, or make them again.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

@@ -6,7 +6,6 @@
 
 #include "evidence/setup.h"
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 
 namespace whynan::rules {
 
@@ -18,7 +17,7 @@ struct Review {
 
   Place place(const Setting& setting, std::string note = {}) const;
   // The first of `where` that is not null is the main place.
-  Finding& report(const RuleText& rule, Role role, std::string message, std::string fix,
+  Finding& report(const Rule& rule, Role role, std::string message, std::string fix,
                   std::initializer_list<const Setting*> where);
 };
 
@@ -32,9 +31,5 @@ void review_schedule(Review& review);
 void review_normalisation(Review& review);
 void review_classes(Review& review);
 void review_data_paths(Review& review);
-
-extern const RuleText kUnusableValue, kConflictingSettings, kEpsilonTooSmall, kRateTooHigh,
-    kInvalidSchedule, kFrozenFromScratch, kBatchOfOne, kClassCount, kInvalidLabelMap,
-    kNoMatchingFiles, kSplitsOverlap, kValidationMismatch;
 
 }  // namespace whynan::rules

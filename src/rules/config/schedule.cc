@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/config/review.h"
 #include "rules/wording.h"
 
@@ -203,8 +204,12 @@ void review_schedule(Review& review) {
   }
 }
 
-const RuleText kInvalidSchedule{"config/invalid-schedule",
-                                "the parts of a learning rate schedule contradict each other", R"(
+const Rule kInvalidSchedule{
+    .id = "config/invalid-schedule",
+    .summary = "the parts of a learning rate schedule contradict each other",
+    .lies_in = LiesIn::kConfig,
+    .can_give_nan = true,
+    .explanation = R"(
 The warm-up starts above the peak rate or lasts longer than the run, or the
 steps of the schedule are out of order. This comes of shortening a run, or of
 lowering the rate for a smaller batch, while leaving the other numbers as they
@@ -214,6 +219,7 @@ from it, and a warning where it merely trains at another rate than you meant.
 To confirm it, print or plot the learning rate for each step.
 
 Scale all the rates by one factor, and all the step counts by another.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

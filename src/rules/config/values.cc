@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/config/review.h"
 #include "rules/wording.h"
 
@@ -179,8 +180,13 @@ void review_values(Review& review) {
   check_rate_for_batch(review);
 }
 
-const RuleText kUnusableValue{"config/unusable-value", "a config holds a number that cannot work",
-                              R"(
+const Rule kUnusableValue{
+    .id = "config/unusable-value",
+    .summary = "a config holds a number that cannot work",
+    .lies_in = LiesIn::kConfig,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
 A learning rate that is 0, negative or not finite; a momentum or a beta of 1 or
 more; an optimizer's epsilon of 0; a negative weight decay; a batch size of 0.
 Frameworks refuse some of these. With the others the weights grow without bound,
@@ -190,10 +196,14 @@ To confirm it, print the optimizer's settings before the first step: a command
 line may override the file.
 
 Correct the number on the line that the report quotes.
-)"};
+)",
+};
 
-const RuleText kConflictingSettings{"config/conflicting-settings", "two settings cannot both hold",
-                                    R"(
+const Rule kConflictingSettings{
+    .id = "config/conflicting-settings",
+    .summary = "two settings cannot both hold",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
 `fp16` and `bf16` are both on, or the total batch size is no multiple of the
 micro batch times the accumulation steps. Transformers and DeepSpeed refuse such
 a config; a script of your own follows whichever setting it reads last.
@@ -202,10 +212,14 @@ To confirm it, look at the lines that the report quotes, and at any command line
 that overrides them.
 
 Keep one of the two. Prefer bf16, which has the range of float32.
-)"};
+)",
+};
 
-const RuleText kEpsilonTooSmall{"underflow/epsilon-too-small",
-                                "a config's epsilon is 0 in the type that it trains in", R"(
+const Rule kEpsilonTooSmall{
+    .id = "underflow/epsilon-too-small",
+    .summary = "a config's epsilon is 0 in the type that it trains in",
+    .can_give_nan = true,
+    .explanation = R"(
 The smallest positive float16 is 6e-8, so the usual epsilon of 1e-8 is 0. With
 the weights in float16, Adam's squared gradients round to 0 as well, and the
 first update divides by 0. Mixed precision keeps the optimizer in float32, and
@@ -216,10 +230,15 @@ after one step.
 
 Keep the weights in float32 and use mixed precision, train in bfloat16, or raise
 the epsilon to 1e-4.
-)"};
+)",
+};
 
-const RuleText kRateTooHigh{"divergence/rate-too-high",
-                            "the learning rate is far above what the optimizer usually bears", R"(
+const Rule kRateTooHigh{
+    .id = "divergence/rate-too-high",
+    .summary = "the learning rate is far above what the optimizer usually bears",
+    .lies_in = LiesIn::kUpdates,
+    .can_give_nan = true,
+    .explanation = R"(
 A config that was written for a batch of 128 is often run with a batch of 4 and
 the same rate. Each step is then as long as before and much noisier, and the
 loss climbs to NaN soon after the warm-up. For Adam, any rate from 0.05 upwards
@@ -229,6 +248,7 @@ Adam from 10 upwards: 3e4 is 3e-4 that has lost its minus sign.
 To confirm it, train for a few hundred steps with a tenth of the rate.
 
 Scale the rate, and the warm-up rate, by the same factor as the batch size.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

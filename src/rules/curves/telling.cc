@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/curves/quoting.h"
 #include "rules/wording.h"
 
@@ -143,7 +144,7 @@ class Teller {
     const Climb& shown = of_loss == course_.climbs.end() ? first : *of_loss;
     const bool ends = course_.first_bad || course_.halt;
     const bool is_settled = !first.is_abrupt && (ends || shown.ratio > 100);
-    finding_.rule = "divergence/loss-explodes";
+    finding_.rule = &kLossExplodes;
     finding_.confidence = is_settled ? Confidence::kLikely : Confidence::kPossible;
     finding_.message =
         fmt::format("training blows up {} {}: {}{}", first.calm ? "from" : "by", when(first.onset),
@@ -162,11 +163,11 @@ class Teller {
     note_rate();
     note_filter();
     if (first.is_abrupt) {
-      note("suspects",
+      note(labels::kSuspects,
            fmt::format("a calm curve leaps within one step, so the batch of {} may hold "
                        "an extreme value; or else the learning rate",
                        when(first.onset)));
-      note("next", kWatch);
+      note(labels::kNext, kWatch);
     } else if (!is_settled) {
       note("limit", "a change of the task or of the loss at this step would look the same");
     }
@@ -187,7 +188,7 @@ class Teller {
   void tell_collapse() {
     const Mark& onset = course_.onset;
     const Mark& lowest = course_.lowest_scale;
-    finding_.rule = "overflow/loss-scale-collapse";
+    finding_.rule = &kLossScaleCollapse;
     if (onset) {
       const Mark top = last_finite_before(*onset.curve, onset.tick());
       finding_.message =
@@ -202,16 +203,16 @@ class Teller {
     quote_first_bad();
     if (course_.loss && finite_before(*course_.loss, kEndOfTime).values.size() > 2) {
       finding_.confidence = Confidence::kLikely;
-      note("why",
+      note(labels::kWhy,
            "the loss does not grow, so the weights are not blowing up; some value is too "
            "large for float16 whatever the scale");
     } else {
-      note("suspects",
+      note(labels::kSuspects,
            "an overflow in float16; weights that blow up, which no logged loss rules "
            "out; a NaN in the data");
     }
     if (course_.is_warning) note("since", "training has gone on at that scale");
-    note("next", "whynan run SCRIPT, which names the op that overflows");
+    note(labels::kNext, "whynan run SCRIPT, which names the op that overflows");
     finding_.fixes = {{"Train in bfloat16, or keep the layers that overflow in float32."}};
   }
 
@@ -231,7 +232,7 @@ class Teller {
   void tell_one_term() {
     constexpr std::size_t kNamed = 3;
     const Mark& bad = course_.first_bad;
-    finding_.rule = "label/one-loss-term";
+    finding_.rule = &kOneLossTerm;
     finding_.message = failure() + ", while the other terms of the loss are calm";
     quote_first_bad();
     finding_.where.front().field = bad.curve->name;
@@ -239,50 +240,50 @@ class Teller {
     for (const Mark& mark : course_.sound_terms) {
       if (sound.size() < kNamed) sound.push_back(name_of(mark) + " is " + value_of(mark));
     }
-    note("why",
+    note(labels::kWhy,
          fmt::format("{} in the same record, so the weights are sound", fmt::join(sound, ", ")));
     note_return();
-    note("suspects",
+    note(labels::kSuspects,
          fmt::format("the targets of {}, such as a box without area or a 0 under a log; "
                      "its formula; a batch with nothing for it to average",
                      name_of(bad)));
-    note("next", "whynan check on the annotations, or whynan run SCRIPT");
+    note(labels::kNext, "whynan check on the annotations, or whynan run SCRIPT");
     finding_.facts.emplace_back("term", bad.curve->name);
   }
 
   void tell_passing() {
-    finding_.rule = "label/passing-nan";
+    finding_.rule = &kPassingNan;
     finding_.message = failure() + ", and finite again afterwards";
     quote_first_bad();
-    note("why", "the weights are sound, or it could not come back; so single batches do it");
+    note(labels::kWhy, "the weights are sound, or it could not come back; so single batches do it");
     note_return();
-    note("suspects",
+    note(labels::kSuspects,
          "bad targets in a few samples; a batch with nothing to average; an overflow in "
          "float16, whose step the scaler skips");
-    note("next", kWatch);
+    note(labels::kNext, kWatch);
   }
 
   void tell_sudden() {
-    finding_.rule = "input/sudden-nan";
+    finding_.rule = &kSuddenNan;
     finding_.message = failure() + ", after a calm curve";
     quote_first_bad();
     quote_last_good();
     note_filter();
     if (interval() == 1) {
-      note("why",
+      note(labels::kWhy,
            "nothing grows beforehand, so one batch or one op does it, not the learning rate");
     }
     note_sparseness();
     note_lone_rank();
     const bool is_negative = course_.last_good && course_.last_good.value() < 0;
-    note("suspects",
+    note(labels::kSuspects,
          fmt::format(
              "{}{}a bad sample or target; a log, root or division at 0; a batch with nothing to "
              "average{}",
              is_negative ? "a variance that shrinks to 0, as the loss is negative; " : "",
              is_float16() ? "an overflow in float16; " : "",
              interval() == 1 ? "" : "; the learning rate"));
-    note("next", kWatch);
+    note(labels::kNext, kWatch);
   }
 
   void note_lone_rank() {
@@ -299,7 +300,7 @@ class Teller {
   }
 
   void tell_gradient_first() {
-    finding_.rule = "gradient/before-the-loss";
+    finding_.rule = &kGradientBeforeLoss;
     finding_.message = failure() + ", while the loss is still finite and calm";
     quote_first_bad();
     if (const Mark& loss = course_.for_good) {
@@ -308,10 +309,10 @@ class Teller {
       note("since", "it does not come back, so the updates are skipped or ruin the weights");
     }
     note_sparseness();
-    note("suspects",
+    note(labels::kSuspects,
          "a singular derivative, such as a root or a norm at 0; a masked branch that "
          "holds a NaN; an overflow in float16");
-    note("next", "whynan run SCRIPT, which names the op");
+    note(labels::kNext, "whynan run SCRIPT, which names the op");
   }
 
   void tell_from_start() {
@@ -319,45 +320,46 @@ class Teller {
     const std::int64_t step = bad.when().step;
     const std::int64_t gap = logging_interval(*bad.curve);
     const bool is_resumed = gap > 0 && step > 2 * gap + 10 && !course_.attempt->steps_per_epoch;
-    finding_.rule = is_resumed     ? "weights/nan-on-resume"
-                    : is_float16() ? "overflow/nan-from-start"
-                                   : "input/nan-from-start";
+    finding_.rule = is_resumed ? &kNanOnResume : is_float16() ? &kHalfNanFromStart : &kNanFromStart;
     finding_.message = fmt::format("{} is {} from the first record, at {}", name_of(bad),
                                    value_of(bad), when(bad));
     quote_first_bad();
     note_filter();
     const bool is_first_step = step == 0 || step == 1;
-    note("why", is_first_step ? "no update comes before it, so the learning rate is not at fault"
-                              : "no finite loss is logged, so nothing points to the learning rate");
+    note(labels::kWhy, is_first_step
+                           ? "no update comes before it, so the learning rate is not at fault"
+                           : "no finite loss is logged, so nothing points to the learning rate");
     const char* checkpoint = "a checkpoint that is ruined already";
     const char* precision = "float16, above all for a model that was trained in bfloat16";
     const char* data = "NaN in the data, or targets that are all ignored";
-    note("suspects", is_resumed     ? fmt::format("{}; {}; {}", checkpoint, precision, data)
-                     : is_float16() ? fmt::format("{}; {}; {}", precision, data, checkpoint)
-                                    : fmt::format("{}; {}; {}", data, precision, checkpoint));
-    note("next", is_resumed ? "whynan check on the checkpoint that the run started from"
+    note(labels::kSuspects, is_resumed ? fmt::format("{}; {}; {}", checkpoint, precision, data)
+                            : is_float16()
+                                ? fmt::format("{}; {}; {}", precision, data, checkpoint)
+                                : fmt::format("{}; {}; {}", data, precision, checkpoint));
+    note(labels::kNext, is_resumed
+                            ? "whynan check on the checkpoint that the run started from"
                             : "whynan run SCRIPT, or whynan check on the data and the checkpoint");
   }
 
   void tell_evaluation() {
     const Mark& bad = course_.first_bad;
     const bool was_finite = bad.point->index > 0;
-    finding_.rule = was_finite ? "norm/evaluation-turns-nan" : "input/nan-in-evaluation";
+    finding_.rule = was_finite ? &kEvaluationTurnsNan : &kNanInEvaluation;
     finding_.message = failure() + (course_.loss ? ", while the training loss is finite" : "");
     quote_first_bad();
     quote_last_good();
     note_return();
-    note("suspects", was_finite
-                         ? "running statistics of batch norm, which only evaluation uses; an "
-                           "overflow in float16; a metric over an empty selection"
-                         : "NaN or bad targets in the evaluation data; a batch with nothing to "
-                           "average; running statistics of batch norm");
-    note("next", was_finite ? "whynan check on the checkpoint of that time"
-                            : "whynan check on the evaluation data");
+    note(labels::kSuspects,
+         was_finite ? "running statistics of batch norm, which only evaluation uses; an "
+                      "overflow in float16; a metric over an empty selection"
+                    : "NaN or bad targets in the evaluation data; a batch with nothing to "
+                      "average; running statistics of batch norm");
+    note(labels::kNext, was_finite ? "whynan check on the checkpoint of that time"
+                                   : "whynan check on the evaluation data");
   }
 
   void tell_unseen() {
-    finding_.rule = "input/nan-without-history";
+    finding_.rule = &kNanWithoutHistory;
     finding_.role = Role::kSymptom;
     finding_.message =
         fmt::format("{}, and the log has too few losses to show why",
@@ -369,10 +371,10 @@ class Teller {
       note("loss",
            fmt::format("it was {} at {}", value_of(course_.last_good), when(course_.last_good)));
     }
-    note("suspects",
+    note(labels::kSuspects,
          "bad samples or targets; the learning rate; a log, root or division at 0; "
          "float16; the weights that the run starts from");
-    note("next", "whynan check with the config and the data, or whynan run SCRIPT");
+    note(labels::kNext, "whynan check with the config and the data, or whynan run SCRIPT");
   }
 
   const Course& course_;
@@ -389,5 +391,203 @@ std::optional<double> learning_rate_of(const Course& course) {
 }
 
 Finding finding_of(const Course& course) { return Teller(course).tell(); }
+
+const Rule kLossExplodes{
+    .id = "divergence/loss-explodes",
+    .summary = "the logged loss, gradient norm or weight penalty blows up",
+    .lies_in = LiesIn::kUpdates,
+    .can_give_nan = true,
+    .explanation = R"(
+A logged value grows well beyond its noise, and then the run fails or the loss
+never comes back. Each update overshoots and makes the next one larger. The
+report gives the step at which the growth began: checkpoints from then on are
+damaged even if they are finite. A spike that passes is not reported.
+
+To confirm it, resume from before that step with a tenth of the learning rate.
+If a long calm ends with one huge leap, look at that step's batch as well.
+
+Lower the learning rate or warm it up for longer, and clip the gradients. With
+a regression loss, scale the targets.
+)",
+};
+
+const Rule kGradientBeforeLoss{
+    .id = "gradient/before-the-loss",
+    .summary = "the gradient norm fails while the loss is finite",
+    .explanation = R"(
+The forward pass of that step was finite and calm, so the NaN or infinity arose
+in the backward pass. The usual causes are a root or a norm at 0, and a branch
+that `where` masks out. A gradient norm that is infinite now and then under
+mixed precision is normal, and is not reported.
+
+To confirm it, use `whynan run`, which names the op.
+
+Add a small epsilon under the root, or make the masked branch finite.
+)",
+};
+
+const Rule kNanFromStart{
+    .id = "input/nan-from-start",
+    .summary = "no finite loss was ever logged",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+The first record is NaN or infinite already. Nothing then points to the learning
+rate: the data, the precision or the initial weights are more likely. A loss of
+exactly 0 beside a NaN gradient norm means the same, since Hugging Face's
+Trainer leaves non-finite losses out of its mean. The kind of this rule is only
+the first suspect.
+
+To confirm it, log every step, or use `whynan run`.
+
+Check the data and the checkpoint with `whynan check`, and try float32.
+)",
+};
+
+const Rule kNanInEvaluation{
+    .id = "input/nan-in-evaluation",
+    .summary = "the evaluation loss is not finite from its first value",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+Training is finite, so the weights are. What differs in evaluation is its data,
+and the running statistics of normalisation layers. A mean over a batch without
+any valid target is NaN too. The kind of this rule is only the first suspect.
+
+To confirm it, evaluate on the training data: if that is finite, it is the data.
+
+Check the evaluation data with `whynan check`.
+)",
+};
+
+const Rule kNanWithoutHistory{
+    .id = "input/nan-without-history",
+    .summary = "a run failed, and its log has too few losses to show why",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+The log says that a value was not finite, but has fewer than three losses before
+it. A blow-up and a bad batch look the same then. The kind of this rule is only
+the most common cause.
+
+To learn more, give the config, the data and the checkpoints to `whynan check`
+too, log the loss at every step, or use `whynan run`.
+)",
+};
+
+const Rule kSuddenNan{
+    .id = "input/sudden-nan",
+    .summary = "a calm loss turns NaN or infinite at once",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+Nothing that is logged grows before the failure. That points to one batch, or to
+one op at the edge of its domain, and away from the learning rate. A log that
+leaves out steps can hide a quick blow-up, and the report then says so. The kind
+of this rule is only the first suspect.
+
+To confirm it, run again with another learning rate and the same seed, and give
+both logs to `whynan check`. Or use `whynan run`, which names the sample and op.
+)",
+};
+
+const Rule kOneLossTerm{
+    .id = "label/one-loss-term",
+    .summary = "one term of the loss fails while the others are calm",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+The terms share a network, so its weights and outputs were sound in that step.
+The fault is in this term's targets or formula: a box without area, a depth of 0
+under a log, or a mean over no valid element. The kind of this rule is only the
+first suspect. A term that is NaN beside a finite total is not reported.
+
+To confirm it, check the annotations with `whynan check`, or use `whynan run`.
+
+Mend or drop the bad targets, and guard the term's logs and divisions.
+)",
+};
+
+const Rule kPassingNan{
+    .id = "label/passing-nan",
+    .summary = "the loss is not finite now and then, and comes back",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+Ruined weights never give a finite loss again, so single batches do this, and
+their updates are skipped or harmless. Those batches are not learnt from. It is
+a warning if it happens once. The kind of this rule is only the first suspect.
+
+To confirm it, use `whynan run --on-nan skip`, which lists the samples.
+
+Mend the targets, such as a CTC transcript that is longer than its input, or
+guard the mean against a batch with nothing to average.
+)",
+};
+
+const Rule kEvaluationTurnsNan{
+    .id = "norm/evaluation-turns-nan",
+    .summary = "the evaluation loss turns NaN while training is finite",
+    .lies_in = LiesIn::kStatistics,
+    .can_give_nan = true,
+    .explanation = R"(
+The evaluation data gave a finite loss before, so something in the model has
+changed that training does not use. Most often that is a running mean or
+variance of batch norm, or an average of the weights that overflows in float16.
+It is a warning if it passes. The kind of this rule is only the first suspect.
+
+To confirm it, give the checkpoint of that time to `whynan check`.
+
+Resume from before it, and avoid batches of one sample under batch norm.
+)",
+};
+
+const Rule kLossScaleCollapse{
+    .id = "overflow/loss-scale-collapse",
+    .summary = "the loss scale sinks to its floor",
+    .can_give_nan = true,
+    .explanation = R"(
+A loss scaler halves its scale whenever a gradient is not finite. Some twenty
+cuts at the start and one or two now and then are normal. A fall to 1 or below
+means that no scale helps: a value in the model is too large for float16. If
+the loss grows beforehand, the report gives `divergence/loss-explodes` instead.
+
+To confirm it, resume in bfloat16 or float32, or use `whynan run`.
+
+Train in bfloat16, or keep the layers that overflow in float32. A lower minimum
+for the scale does not help.
+)",
+};
+
+const Rule kHalfNanFromStart{
+    .id = "overflow/nan-from-start",
+    .summary = "a float16 run never logs a finite loss",
+    .can_give_nan = true,
+    .explanation = R"(
+The first record is NaN or infinite already, and the log shows float16. Models
+that were trained in bfloat16 often hold activations beyond 65504. The data and
+the initial weights are the other suspects.
+
+To confirm it, run a few steps in float32, or use `whynan run`.
+
+Train in bfloat16 or float32.
+)",
+};
+
+const Rule kNanOnResume{
+    .id = "weights/nan-on-resume",
+    .summary = "a resumed run never logs a finite loss",
+    .lies_in = LiesIn::kWeights,
+    .can_give_nan = true,
+    .explanation = R"(
+The log starts at a late step, and its first loss is NaN or infinite. The
+checkpoint may have been saved after an earlier failure. The same picture comes
+from a log of which only the end was given.
+
+To confirm it, give the checkpoints to `whynan check`.
+
+Resume from the last sound checkpoint, which that check names.
+)",
+};
 
 }  // namespace whynan::rules

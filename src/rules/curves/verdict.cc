@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/order.h"
+#include "rules/catalog.h"
 #include "rules/curves/course.h"
 #include "rules/curves/likeness.h"
 #include "rules/curves/quoting.h"
@@ -119,7 +120,8 @@ std::string listed(std::vector<std::string> names) {
 }
 
 void add_note(Finding& finding, Note note) {
-  finding.notes.insert(std::ranges::find(finding.notes, "next", &Note::label), std::move(note));
+  finding.notes.insert(std::ranges::find(finding.notes, labels::kNext, &Note::label),
+                       std::move(note));
 }
 
 CurveVerdict verdict_of(const Failure& failure) {
@@ -185,7 +187,7 @@ CurveVerdict same_step_verdict(const Failures& group) {
   }
   const bool are_equal = have_equal_curves(first, group[1]->course);
   verdict.shape = CurveShape::kSameStep;
-  finding.rule = "input/same-step";
+  finding.rule = &kSameStep;
   finding.role = Role::kCause;
   finding.confidence = are_equal && rates.size() < 2 ? Confidence::kPossible : Confidence::kLikely;
   const std::string subject = listed(std::move(names));
@@ -209,11 +211,12 @@ CurveVerdict same_step_verdict(const Failures& group) {
       : are_equal
           ? "the failure repeats, so it is not the hardware"
           : "their losses differ, so it is the data that they have in common, not the weights";
-  finding.notes = {{"why", why},
-                   {"suspects",
-                    "a bad sample or target in that batch; something that the script "
-                    "switches on at that step"},
-                   {"next", "whynan check with the config and the data, or whynan run SCRIPT"}};
+  finding.notes = {
+      {labels::kWhy, why},
+      {labels::kSuspects,
+       "a bad sample or target in that batch; something that the script "
+       "switches on at that step"},
+      {labels::kNext, "whynan check with the config and the data, or whynan run SCRIPT"}};
   finding.fixes.clear();
   add_places(group, finding);
   return verdict;
@@ -239,7 +242,7 @@ CurveVerdict other_steps_verdict(const Failures& group) {
   const std::string device = common_device(group);
   const bool are_equal = have_equal_curves(group[0]->course, group[1]->course);
   verdict.shape = CurveShape::kOtherSteps;
-  finding.rule = "flaky/other-step-each-run";
+  finding.rule = &kOtherStepEachRun;
   finding.role = Role::kCause;
   finding.confidence = are_equal && !device.empty() ? Confidence::kLikely : Confidence::kPossible;
   finding.message = fmt::format("{} runs{} fail at different steps{}", group.size(),
@@ -247,15 +250,15 @@ CurveVerdict other_steps_verdict(const Failures& group) {
                                 device.empty() ? "" : ", always on " + device);
   finding.notes = {{"runs", times_of(group)}};
   if (are_equal) {
-    finding.notes.push_back({"why",
+    finding.notes.push_back({labels::kWhy,
                              "one passes the batch at which another fails, with the same "
                              "weights, so it is neither the data nor the learning rate"});
   }
   if (device.empty()) {
-    finding.notes.push_back({"suspects",
+    finding.notes.push_back({labels::kSuspects,
                              "faulty hardware; uninitialised memory; a race; a random "
                              "transform that is not seeded"});
-    finding.notes.push_back({"next", "whynan run SCRIPT, which repeats the failing step"});
+    finding.notes.push_back({labels::kNext, "whynan run SCRIPT, which repeats the failing step"});
     finding.fixes.clear();
   } else {
     finding.fixes = {{fmt::format("Run the job without {}, and have that device tested.",
@@ -347,5 +350,38 @@ std::vector<CurveVerdict> judge_curves(const std::vector<LoggedRun>& runs) {
   }
   return verdicts;
 }
+
+const Rule kOtherStepEachRun{
+    .id = "flaky/other-step-each-run",
+    .summary = "equal runs fail at different steps",
+    .lies_in = LiesIn::kMachine,
+    .explanation = R"(
+Several runs have the same losses, and so the same weights and order of data,
+yet one passes the step at which another fails. Or they differ, but their errors
+all name the same machine. Neither the data nor the learning rate explains that.
+
+To confirm it, run the job on other hardware. If it still fails, look for
+uninitialised memory (torch.empty), a race, or randomness that is not seeded.
+
+Take the device that the errors name out of the job.
+)",
+};
+
+const Rule kSameStep{
+    .id = "input/same-step",
+    .summary = "several runs fail at the same step",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+The runs are calm and then fail at one and the same step. If their losses or
+learning rates differ, all that they share is the order of the data, and any
+schedule that switches something on at that step.
+
+To confirm it, change the seed of the shuffle: the failure should move.
+
+Give the config and the data to `whynan check` too, which finds the records of
+that step if the data is not shuffled.
+)",
+};
 
 }  // namespace whynan::rules

@@ -2,11 +2,6 @@
 
 namespace whynan::rules {
 
-std::vector<RuleText> array_rule_texts() {
-  return {kNonFiniteElement, kSentinelElement,   kAbsurdElement,
-          kConstantSample,   kElementOutOfRange, kUnequalArrays};
-}
-
 std::vector<Counted> check_array(const ArrayProfile& profile, const ArrayContext& context) {
   std::vector<Counted> found;
   for (ArrayCheck* check : {check_non_finite_elements, check_sentinel_elements,

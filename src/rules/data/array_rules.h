@@ -4,12 +4,8 @@
 #include <vector>
 
 #include "rules/data/array_context.h"
-#include "rules/rule_text.h"
 
 namespace whynan::rules {
-
-extern const RuleText kNonFiniteElement, kSentinelElement, kAbsurdElement, kConstantSample,
-    kElementOutOfRange, kUnequalArrays;
 
 using ArrayCheck = void(const ArrayProfile&, const ArrayContext&, std::vector<Counted>&);
 ArrayCheck check_non_finite_elements, check_sentinel_elements, check_absurd_elements,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "evidence/thresholds.h"
+#include "rules/catalog.h"
 #include "rules/data/array_rules.h"
 #include "rules/data/outliers.h"
 #include "rules/wording.h"
@@ -123,7 +124,7 @@ void check_non_finite_elements(const ArrayProfile& profile, const ArrayContext& 
                                std::vector<Counted>& out) {
   Occurrences bad;
   const auto finding = [](Role role, std::string more, std::string fix) {
-    return Finding{.rule = std::string(kNonFiniteElement.id),
+    return Finding{.rule = &kNonFiniteElement,
                    .role = role,
                    .confidence = role == Role::kCause ? Confidence::kLikely : Confidence::kPossible,
                    .message = std::move(more),
@@ -165,7 +166,7 @@ void check_sentinel_elements(const ArrayProfile& profile, const ArrayContext& co
     if (!codes.empty()) rest.add(lane.without_codes());
   }
   if (bad.spots.empty()) return;
-  Finding finding{.rule = std::string(kSentinelElement.id),
+  Finding finding{.rule = &kSentinelElement,
                   .message = ", a common code for \"no data\"",
                   .fixes = {{kImputeFix}}};
   if (rest.count > 0) finding.notes = {{"scale", "the other values " + range_of(rest)}};
@@ -196,7 +197,7 @@ void check_absurd_elements(const ArrayProfile& profile, const ArrayContext& cont
     if (sort->values.spots.empty()) continue;
     context.report(
         sort->values,
-        {.rule = std::string(kAbsurdElement.id),
+        {.rule = &kAbsurdElement,
          .role = sort->role,
          .confidence = sort == &causes ? Confidence::kLikely : Confidence::kPossible,
          .message = sort->rest.count == 0 ? ", which is beyond float32"
@@ -205,7 +206,7 @@ void check_absurd_elements(const ArrayProfile& profile, const ArrayContext& cont
         out);
   }
   context.report(overflowing,
-                 {.rule = std::string(kAbsurdElement.id),
+                 {.rule = &kAbsurdElement,
                   .role = Role::kWarning,
                   .confidence = Confidence::kPossible,
                   .message = ", whose square overflows float32",
@@ -213,8 +214,12 @@ void check_absurd_elements(const ArrayProfile& profile, const ArrayContext& cont
                  out);
 }
 
-const RuleText kNonFiniteElement{"input/non-finite-element",
-                                 "a stored array holds NaN or an infinity", R"(
+const Rule kNonFiniteElement{
+    .id = "input/non-finite-element",
+    .summary = "a stored array holds NaN or an infinity",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
 A gap in a recording, log(0) or 0/0 during preparation, or a cast to float16
 leaves such values in the saved data. One of them spoils the loss of its batch,
 and then every weight. Not reported are -inf in masks, logits and
@@ -225,10 +230,16 @@ To confirm it, load the array and print np.argwhere(~np.isfinite(array)).
 
 Mend the step that prepared the data, drop the samples, or fill in the values
 with --fix OUT --impute HOW.
-)"};
+)",
+};
 
-const RuleText kSentinelElement{"input/sentinel-element",
-                                "a stored array holds a code for \"no data\"", R"(
+const Rule kSentinelElement{
+    .id = "input/sentinel-element",
+    .summary = "a stored array holds a code for \"no data\"",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
 Rasters and instruments mark missing values with -9999, -32768, 9.97e36 or the
 lowest float32. These pass every isfinite check, but they wreck the mean and the
 variance, and the largest overflow as soon as they are squared. A code is
@@ -240,10 +251,16 @@ report names.
 
 Mask those values before any arithmetic, drop the samples, or fill in the values
 with --fix OUT --impute HOW.
-)"};
+)",
+};
 
-const RuleText kAbsurdElement{"input/absurd-element", "a stored array holds values far out of line",
-                              R"(
+const Rule kAbsurdElement{
+    .id = "input/absurd-element",
+    .summary = "a stored array holds values far out of line",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
 A few floats are a thousand times larger than all the others, and reach 10,000.
 A wrong unit, a division by almost zero, or a part of np.empty that was never
 filled in gives such values. They overflow at once, or cause one huge update.
@@ -255,6 +272,7 @@ To confirm it, compare the range of the sample that the report names with that
 of the others.
 
 Correct the values or drop the sample. If they are real, take their logarithm.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

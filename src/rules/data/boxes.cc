@@ -3,66 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
-
-extern const RuleText kSwappedCorners{"label/swapped-corners", "a box ends before it begins", R"(
-A box that was drawn from right to left, or flipped without swapping its
-corners, has a negative width. Detectors take the log of the width, so the loss
-is NaN on the first batch that holds it.
-
-To confirm it, print xmax - xmin and ymax - ymin for the box.
-
-Swap the corners, as --fix does. If most boxes are affected, the columns are
-probably in another order, or hold a width and a height.
-)"};
-
-extern const RuleText kEmptyBox{"label/empty-box", "a box has no width or no height", R"(
-A stray click in a labelling tool leaves a box without area. torchvision's
-detectors stop on it, and a hand-written loss takes the log of 0. The Object
-Detection API, TAO and Ultralytics tolerate it, so for them it is a warning.
-
-To confirm it, look at the box's corners.
-
-Delete the box, as --fix does.
-)"};
-
-extern const RuleText kBoxOutsideImage{"label/box-outside-image", "a box leaves its image", R"(
-A pixel or two is rounding, and does no harm. The Object Detection API stops at
-a corner beyond 1.01 (1.1 in later releases), and Ultralytics refuses a centre
-or a size outside 0 to 1. A box that is far outside often belongs to an image
-that was resized or turned after it was labelled.
-
-To confirm it, draw the box on its image.
-
-Check the image's stated size. --fix clips the box, or drops it if far out. It
-leaves oriented boxes and polygons as they are.
-)"};
-
-extern const RuleText kWrongUnits{"label/wrong-units",
-                                  "a box is in pixels where 0 to 1 is expected, or the reverse", R"(
-TFRecords and YOLO files hold fractions of the image's size; COCO and Pascal VOC
-hold pixels. A box in the wrong units is either far outside the image or smaller
-than a pixel.
-
-To confirm it, compare the box with the others of the dataset.
-
-Divide or multiply by the image's size. --fix does so when it knows the size.
-)"};
-
-extern const RuleText kNonFiniteBox{"label/non-finite-box",
-                                    "a box's corner or weight is NaN or infinite", R"(
-It usually comes from a division by a stated size or an area of 0. A weight
-scales the loss, so the loss is not finite either. The Object Detection API
-drops a box with a NaN corner, which matters only when there are many.
-
-To confirm it, print the box, and the size that it was divided by.
-
-Mend the script that wrote it. --fix drops the box.
-)"};
-
 namespace {
 
 constexpr double kObjectDetectionLimit = 1.01;
@@ -87,7 +32,7 @@ class BoxCheck {
   }
 
  private:
-  Defect& add(const RuleText& rule, const std::string& problem, const char* fix, Remedy remedy) {
+  Defect& add(const Rule& rule, const std::string& problem, const char* fix, Remedy remedy) {
     const std::string box = fmt::format("x {} to {}, y {} to {}", number(stated_[0]),
                                         number(stated_[2]), number(stated_[1]), number(stated_[3]));
     return defects_.emplace_back(Defect{.rule = &rule,
@@ -229,5 +174,89 @@ void check_boxes(const Sample& sample, const Expectations& expected, std::vector
     if (sample.boxes[index].corners) BoxCheck(sample, expected, index, defects).run();
   }
 }
+
+const Rule kSwappedCorners{
+    .id = "label/swapped-corners",
+    .summary = "a box ends before it begins",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+A box that was drawn from right to left, or flipped without swapping its
+corners, has a negative width. Detectors take the log of the width, so the loss
+is NaN on the first batch that holds it.
+
+To confirm it, print xmax - xmin and ymax - ymin for the box.
+
+Swap the corners, as --fix does. If most boxes are affected, the columns are
+probably in another order, or hold a width and a height.
+)",
+};
+
+const Rule kEmptyBox{
+    .id = "label/empty-box",
+    .summary = "a box has no width or no height",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+A stray click in a labelling tool leaves a box without area. torchvision's
+detectors stop on it, and a hand-written loss takes the log of 0. The Object
+Detection API, TAO and Ultralytics tolerate it, so for them it is a warning.
+
+To confirm it, look at the box's corners.
+
+Delete the box, as --fix does.
+)",
+};
+
+const Rule kBoxOutsideImage{
+    .id = "label/box-outside-image",
+    .summary = "a box leaves its image",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+A pixel or two is rounding, and does no harm. The Object Detection API stops at
+a corner beyond 1.01 (1.1 in later releases), and Ultralytics refuses a centre
+or a size outside 0 to 1. A box that is far outside often belongs to an image
+that was resized or turned after it was labelled.
+
+To confirm it, draw the box on its image.
+
+Check the image's stated size. --fix clips the box, or drops it if far out. It
+leaves oriented boxes and polygons as they are.
+)",
+};
+
+const Rule kWrongUnits{
+    .id = "label/wrong-units",
+    .summary = "a box is in pixels where 0 to 1 is expected, or the reverse",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
+TFRecords and YOLO files hold fractions of the image's size; COCO and Pascal VOC
+hold pixels. A box in the wrong units is either far outside the image or smaller
+than a pixel.
+
+To confirm it, compare the box with the others of the dataset.
+
+Divide or multiply by the image's size. --fix does so when it knows the size.
+)",
+};
+
+const Rule kNonFiniteBox{
+    .id = "label/non-finite-box",
+    .summary = "a box's corner or weight is NaN or infinite",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+It usually comes from a division by a stated size or an area of 0. A weight
+scales the loss, so the loss is not finite either. The Object Detection API
+drops a box with a NaN corner, which matters only when there are many.
+
+To confirm it, print the box, and the size that it was divided by.
+
+Mend the script that wrote it. --fix drops the box.
+)",
+};
 
 }  // namespace whynan::rules

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "numeric/dtype.h"
+#include "rules/catalog.h"
 #include "rules/data/array_rules.h"
 #include "rules/wording.h"
 
@@ -43,7 +44,7 @@ void check_class_elements(const ArrayProfile& profile, const ArrayContext& conte
   }
   context.report(
       outside,
-      {.rule = std::string(kElementOutOfRange.id),
+      {.rule = &kElementOutOfRange,
        .message = fmt::format(", but `{}` is {}, so the ids run from {} to {}", stated->key,
                               stated->value, classes.lowest, classes.highest),
        .where = {place_at(stated->source, "the number of classes")},
@@ -52,8 +53,12 @@ void check_class_elements(const ArrayProfile& profile, const ArrayContext& conte
       out);
 }
 
-const RuleText kElementOutOfRange{"label/element-out-of-range",
-                                  "an array of labels holds an id that is no class", R"(
+const Rule kElementOutOfRange{
+    .id = "label/element-out-of-range",
+    .summary = "an array of labels holds an id that is no class",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
 With C classes, ids run from 0 to C - 1. Beyond them, PyTorch's cross-entropy
 stops with an assertion, and TensorFlow's gives NaN on a GPU. The rule needs a
 config that states the number of classes, and an integer array that is named
@@ -63,6 +68,7 @@ and -100 are allowed.
 To confirm it, print np.unique of the array.
 
 Renumber the labels, set ignore_index, or raise the number of classes.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

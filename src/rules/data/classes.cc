@@ -3,35 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 
 namespace whynan::rules {
-
-extern const RuleText kClassOutOfRange{"label/class-out-of-range",
-                                       "a box's class id is not one that the config has", R"(
-The Object Detection API numbers classes from 1, and gives a box of class 0 or
-beyond num_classes an all-zero target without a word. TAO counts the background
-in num_classes. Ultralytics numbers from 0, and refuses an id of nc or more.
-
-To confirm it, list the distinct class ids of the dataset.
-
-Renumber the classes, or raise the number in the config. --fix drops a few
-stray boxes with an id that is too high. It leaves more than seven, which are a
-class, and a dataset that starts at 0, since all of its ids are then wrong.
-)"};
-
-extern const RuleText kUnknownClass{"label/unknown-class",
-                                    "a box's class is not in the label map or the categories", R"(
-The Object Detection API looks a record's class text up in the label map, and
-silently drops a box whose text is not there. A stray typo costs one box; a
-difference in case or spelling costs a whole class. A COCO annotation with an
-unlisted category raises a KeyError.
-
-To confirm it, compare the distinct class names with the label map.
-
-Correct the name, or add the class.
-)"};
-
 namespace {
 
 void check_name(const std::string& name, const Expectations& expected, Defect defect,
@@ -109,5 +84,40 @@ void check_classes(const Sample& sample, const Expectations& expected,
     }
   }
 }
+
+const Rule kClassOutOfRange{
+    .id = "label/class-out-of-range",
+    .summary = "a box's class id is not one that the config has",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+The Object Detection API numbers classes from 1, and gives a box of class 0 or
+beyond num_classes an all-zero target without a word. TAO counts the background
+in num_classes. Ultralytics numbers from 0, and refuses an id of nc or more.
+
+To confirm it, list the distinct class ids of the dataset.
+
+Renumber the classes, or raise the number in the config. --fix drops a few
+stray boxes with an id that is too high. It leaves more than seven, which are a
+class, and a dataset that starts at 0, since all of its ids are then wrong.
+)",
+};
+
+const Rule kUnknownClass{
+    .id = "label/unknown-class",
+    .summary = "a box's class is not in the label map or the categories",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+The Object Detection API looks a record's class text up in the label map, and
+silently drops a box whose text is not there. A stray typo costs one box; a
+difference in case or spelling costs a whole class. A COCO annotation with an
+unlisted category raises a KeyError.
+
+To confirm it, compare the distinct class names with the label map.
+
+Correct the name, or add the class.
+)",
+};
 
 }  // namespace whynan::rules

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "rules/catalog.h"
+
 namespace whynan::rules {
 
 std::optional<Finding> check_compressed_records(const std::string& file, bool is_gzip,
@@ -9,7 +11,7 @@ std::optional<Finding> check_compressed_records(const std::string& file, bool is
   if (trainer != Trainer::kObjectDetectionApi && trainer != Trainer::kTao) return {};
   const std::string method = is_gzip ? "gzip" : "zlib";
   return Finding{
-      .rule = std::string(kCompressedRecords.id),
+      .rule = &kCompressedRecords,
       .message = fmt::format("the records are compressed with {}, but {} reads only plain ones",
                              method, trainer == Trainer::kTao ? "TAO" : "the Object Detection API"),
       .where = {{.file = file, .note = "TensorFlow reports \"corrupted record at 0\""}},
@@ -19,8 +21,11 @@ std::optional<Finding> check_compressed_records(const std::string& file, bool is
                              is_gzip ? "gzip -d" : "pigz -dz")}}};
 }
 
-const RuleText kCompressedRecords{"file/compressed-records",
-                                  "records are compressed, and their reader expects plain ones", R"(
+const Rule kCompressedRecords{
+    .id = "file/compressed-records",
+    .summary = "records are compressed, and their reader expects plain ones",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
 A TFRecord file does not say that it is compressed: its reader must be told.
 The Object Detection API and TAO never are, so they take the first compressed
 bytes for a length, and stop with "corrupted record at 0". The data is intact.
@@ -30,6 +35,7 @@ tf.data.TFRecordDataset(path, compression_type="GZIP"), or "ZLIB".
 
 Decompress the files, or write them again without TFRecordOptions. `--fix` keeps
 the compression of each file, so it does not mend this.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

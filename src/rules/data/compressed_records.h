@@ -5,11 +5,8 @@
 
 #include "evidence/expectations.h"
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 
 namespace whynan::rules {
-
-extern const RuleText kCompressedRecords;
 
 // For a file of records that is compressed, with gzip or else with zlib.
 std::optional<Finding> check_compressed_records(const std::string& file, bool is_gzip,

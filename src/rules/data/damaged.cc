@@ -2,43 +2,13 @@
 
 #include <utility>
 
-#include "rules/rule_text.h"
+#include "rules/catalog.h"
 
 namespace whynan::rules {
-
-extern const RuleText kCorruptFile{"file/corrupt", "a file breaks the rules of its format", R"(
-A checksum is wrong, or the text does not parse. The framework stops when it
-reaches the place, often without naming the file. A bad disk, a transfer in text
-mode, two writers at once and an edit by hand are the usual reasons.
-
-To confirm it, read the file from start to end with the framework, or compare
-its checksum with that of the source.
-
-Copy or write it again. --fix keeps the intact records of a TFRecord.
-)"};
-
-extern const RuleText kTruncatedFile{"file/truncated", "a file ends in the middle", R"(
-A copy was interrupted, the disk filled up, or the writer was not closed. The
-start is fine, so training runs until it reaches the end of this file.
-
-To confirm it, compare the file's size with that of the source.
-
-Copy or write it again. --fix keeps the whole records of a TFRecord.
-)"};
-
-extern const RuleText kMissingFile{"file/missing", "a shard of a set is not there", R"(
-The names of the other shards, such as train-00000-of-00004, say how many there
-should be. A glob quietly matches fewer, so that part of the data is never seen.
-
-To confirm it, list the folder.
-
-Copy or write the shard again.
-)"};
-
 namespace {
 
-Finding describe(const RuleText& rule, Place place, std::string message) {
-  return {.rule = std::string(rule.id),
+Finding describe(const Rule& rule, Place place, std::string message) {
+  return {.rule = &rule,
           .confidence = Confidence::kProven,
           .message = std::move(message),
           .where = {std::move(place)},
@@ -64,5 +34,51 @@ Finding truncated_file(Place place, const std::string& why) {
 Finding missing_shard(const std::string& file) {
   return describe(kMissingFile, {.file = file}, "the shard " + file + " is not there");
 }
+
+const Rule kCorruptFile{
+    .id = "file/corrupt",
+    .summary = "a file breaks the rules of its format",
+    .lies_in = LiesIn::kFile,
+    .ends_reading = true,
+    .explanation = R"(
+A checksum is wrong, or the text does not parse. The framework stops when it
+reaches the place, often without naming the file. A bad disk, a transfer in text
+mode, two writers at once and an edit by hand are the usual reasons.
+
+To confirm it, read the file from start to end with the framework, or compare
+its checksum with that of the source.
+
+Copy or write it again. --fix keeps the intact records of a TFRecord.
+)",
+};
+
+const Rule kTruncatedFile{
+    .id = "file/truncated",
+    .summary = "a file ends in the middle",
+    .lies_in = LiesIn::kFile,
+    .ends_reading = true,
+    .explanation = R"(
+A copy was interrupted, the disk filled up, or the writer was not closed. The
+start is fine, so training runs until it reaches the end of this file.
+
+To confirm it, compare the file's size with that of the source.
+
+Copy or write it again. --fix keeps the whole records of a TFRecord.
+)",
+};
+
+const Rule kMissingFile{
+    .id = "file/missing",
+    .summary = "a shard of a set is not there",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+The names of the other shards, such as train-00000-of-00004, say how many there
+should be. A glob quietly matches fewer, so that part of the data is never seen.
+
+To confirm it, list the folder.
+
+Copy or write the shard again.
+)",
+};
 
 }  // namespace whynan::rules

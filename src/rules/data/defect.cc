@@ -1,43 +1,10 @@
 #include "rules/data/defect.h"
+
 #include <algorithm>
-#include "finding/tally.h"
+
 #include "rules/wording.h"
 
 namespace whynan::rules {
-
-#define WHYNAN_SAMPLE_RULES(RULE) \
-  RULE(kSwappedCorners)           \
-  RULE(kEmptyBox)                 \
-  RULE(kBoxOutsideImage)          \
-  RULE(kWrongUnits)               \
-  RULE(kNonFiniteBox)             \
-  RULE(kClassOutOfRange)          \
-  RULE(kUnknownClass)             \
-  RULE(kUnequalLists)             \
-  RULE(kDuplicateId)              \
-  RULE(kUnknownImage)             \
-  RULE(kMalformedLabel)           \
-  RULE(kBadSegmentation)          \
-  RULE(kRepeatedRow)              \
-  RULE(kNothingToLearn)           \
-  RULE(kMissingKey)               \
-  RULE(kTooManyInstances)         \
-  RULE(kWrongImageSize)           \
-  RULE(kMissingImage)             \
-  RULE(kCorruptImage)             \
-  RULE(kUnsupportedImage)         \
-  RULE(kMislabelledImage)         \
-  RULE(kCorruptFile)              \
-  RULE(kTruncatedFile)            \
-  RULE(kMissingFile)
-
-#define WHYNAN_DECLARE(name) extern const RuleText name;
-WHYNAN_SAMPLE_RULES(WHYNAN_DECLARE)
-
-std::vector<RuleText> sample_rule_texts() {
-#define WHYNAN_LIST(name) name,
-  return {WHYNAN_SAMPLE_RULES(WHYNAN_LIST)};
-}
 
 std::vector<Defect> defects_of(const Sample& sample, const Expectations& expected) {
   std::vector<Defect> defects;
@@ -49,7 +16,7 @@ std::vector<Defect> defects_of(const Sample& sample, const Expectations& expecte
 }
 
 Finding finding_for(const std::string& file, const Sample& sample, const Defect& defect) {
-  Finding finding{.rule = std::string(defect.rule->id),
+  Finding finding{.rule = defect.rule,
                   .role = defect.is_cause && !defect.is_dropped ? Role::kCause : Role::kWarning,
                   .confidence = defect.confidence,
                   .message = defect.message,
@@ -86,6 +53,7 @@ Place place_of(const std::string& file, const Sample& sample, const Defect& defe
   }
   if (!text.empty()) place.excerpt = Excerpt{text};
   place.note = defect.message;
+  place.instances = defect.instances;
   return place;
 }
 
@@ -95,7 +63,7 @@ Role role_of_dropped(const Finding& finding, const std::set<std::string>& classe
   // A whole class is lost if the name that a misspelt one stands for is never spelt rightly.
   const bool is_whole_class = meant != finding.facts.end() &&
                               !classes_in_training.contains(std::get<std::string>(meant->second));
-  return count_of(finding) > kMostStrays || is_whole_class ? Role::kCause : finding.role;
+  return finding.count > kMostStrays || is_whole_class ? Role::kCause : finding.role;
 }
 
 }  // namespace whynan::rules

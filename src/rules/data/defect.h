@@ -1,14 +1,13 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <set>
 #include "evidence/expectations.h"
 #include "evidence/sample.h"
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 
 namespace whynan::rules {
 
@@ -17,7 +16,7 @@ enum class Remedy { kNone, kDropBox, kMoveBox, kDropSample, kSetSize, kSetFormat
 
 // Something wrong with one sample. Whoever knows the file adds the place.
 struct Defect {
-  const RuleText* rule = nullptr;
+  const Rule* rule = nullptr;
   bool is_cause = true;
   std::string message{};
   std::string fix{};
@@ -32,6 +31,7 @@ struct Defect {
   std::optional<Stated> setting{};  // The one that it contradicts.
   std::string meant{};              // The class that a misspelt name stands for.
   const Flaw* flaw = nullptr;
+  std::optional<std::int64_t> instances{};  // For `Place::instances`.
 };
 
 // Each adds the defects of one aspect of `sample`.

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "evidence/thresholds.h"
+#include "rules/catalog.h"
 #include "rules/data/outliers.h"
 #include "rules/wording.h"
 
@@ -39,7 +40,7 @@ void report(const FeatureProfile::Group& group, Role role, std::string_view why,
     place.record = record;
     place.note = "it holds " + number(value);
     findings.add(
-        {.rule = std::string(kAbsurdFeature.id),
+        {.rule = &kAbsurdFeature,
          .role = role,
          .message =
              fmt::format("`{}` holds {} in record {}, {}", place.field, number(value), record, why),
@@ -59,7 +60,7 @@ std::optional<Finding> check_finite(std::span<const float> values, Place place) 
   if (first == values.end()) return {};
   place.note = share(std::ranges::count_if(values, is_bad), std::ssize(values), "not finite");
   return Finding{
-      .rule = std::string(kNonFiniteFeature.id),
+      .rule = &kNonFiniteFeature,
       .confidence = Confidence::kProven,
       .message = fmt::format("`{}` holds {} in record {}", place.field, number(*first),
                              place.record.value_or(0)),
@@ -100,8 +101,12 @@ HarmfulValues harmful_values(const FeatureProfile& profile) {
   return harmful;
 }
 
-const RuleText kNonFiniteFeature{"input/non-finite-feature", "a record holds NaN or an infinity",
-                                 R"(
+const Rule kNonFiniteFeature{
+    .id = "input/non-finite-feature",
+    .summary = "a record holds NaN or an infinity",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
 A float feature of an Example or a SequenceExample is not finite. TensorFlow
 parses it without complaint, and the first batch that uses it has a NaN loss.
 Unless the records are shuffled, that is the same step in every run.
@@ -111,10 +116,16 @@ and print it with tf.train.Example.FromString.
 
 Fill in the value where the records are written. `--fix` drops the record. If
 the model leaves such values out on purpose, pass `--ignore` with this rule.
-)"};
+)",
+};
 
-const RuleText kAbsurdFeature{"input/absurd-feature",
-                              "a record holds a sentinel or a value far out of line", R"(
+const Rule kAbsurdFeature{
+    .id = "input/absurd-feature",
+    .summary = "a record holds a sentinel or a value far out of line",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
 -9999, 9.97e36 and the largest float are common codes for "missing", and a wrong
 unit has the same effect: one huge update, or an overflow. A code is reported
 when it lies far outside the other values of its key in the same file; any other
@@ -126,6 +137,7 @@ To confirm it, print the record that the report names beside its neighbours.
 
 Turn such codes into missing values and fill them in where the records are
 written. `--fix` drops the records for which this is a cause.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

@@ -7,13 +7,9 @@
 
 #include "evidence/feature_profile.h"
 #include "finding/tally.h"
-#include "rules/rule_text.h"
 
 // The numbers in records. A place names the file and the field, and for one record, that too.
 namespace whynan::rules {
-
-extern const RuleText kNonFiniteFeature;
-extern const RuleText kAbsurdFeature;
 
 std::optional<Finding> check_finite(std::span<const float> values, Place place);
 void check_magnitudes(const FeatureProfile& profile, const Place& place, Tally& findings);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -16,7 +17,7 @@ constexpr std::int64_t kWhite = 255;
 constexpr std::size_t kBlendedValues = 16;
 
 Finding ambiguity(std::string message, std::string fix) {
-  return {.rule = std::string(kAmbiguousMask.id),
+  return {.rule = &kAmbiguousMask,
           .role = Role::kWarning,
           .confidence = Confidence::kPossible,
           .message = std::move(message),
@@ -75,7 +76,7 @@ std::optional<Finding> judge(const ClassMask& mask, const Expectations& expected
           ? fmt::format("the value {}", strays.front())
           : fmt::format("{} values from {} to {}", strays.size(), strays.front(), strays.back());
   return Finding{
-      .rule = std::string(kMaskValueOutOfRange.id),
+      .rule = &kMaskValueOutOfRange,
       .message = fmt::format("a mask holds {}, but `{}` is {}, so the last class id is {}{}",
                              values, classes.key, classes.value, end - 1,
                              expected.reduces_zero_label ? " before the loader subtracts 1" : ""),
@@ -100,7 +101,7 @@ std::optional<Finding> check_mask_values(const ClassMask& mask, const Expectatio
 }
 
 Finding record_without_masks(const Stated& setting, Place place) {
-  return {.rule = std::string(kMissingMask.id),
+  return {.rule = &kMissingMask,
           .confidence = Confidence::kProven,
           .message =
               fmt::format("a training record has boxes but no masks, and `{}` is on", setting.key),
@@ -110,7 +111,7 @@ Finding record_without_masks(const Stated& setting, Place place) {
 }
 
 Finding image_without_mask(const std::string& image) {
-  return {.rule = std::string(kMissingMask.id),
+  return {.rule = &kMissingMask,
           .role = Role::kWarning,
           .message = "an image has no mask of its name, though most in its folder have one",
           .where = {{.file = image}},
@@ -127,7 +128,7 @@ std::optional<Finding> check_mask_size(const Image& mask, const std::string& mas
   const std::string message = fmt::format("a mask is {}x{}, but its image is {}x{}", mask.width,
                                           mask.height, image.width, image.height);
   return Finding{
-      .rule = std::string(kWrongMaskSize.id),
+      .rule = &kWrongMaskSize,
       .role = role,
       .message = message,
       .where = {{.file = mask_file, .note = message}, {.file = image_file, .note = "its image"}},
@@ -144,8 +145,12 @@ bool looks_like_photograph(const ClassMask& mask) {
   return mask.is_in_colour || (mask.pixels.size() > 64 && commonest * 8 < total);
 }
 
-const RuleText kMaskValueOutOfRange{"label/mask-value-out-of-range",
-                                    "a mask holds a value that is no class and is not ignored", R"(
+const Rule kMaskValueOutOfRange{
+    .id = "label/mask-value-out-of-range",
+    .summary = "a mask holds a value that is no class and is not ignored",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
 Cross-entropy uses each pixel of a mask as an index into the classes. Past the
 last one, PyTorch stops with "Target is out of bounds" or a device-side assert,
 and TensorFlow on a GPU gives NaN. Many different values come from resizing with
@@ -157,9 +162,14 @@ palette image that gives the indices, which are what counts.
 
 Make the masks again as PNG with nearest-neighbour resizing, or correct
 num_classes or ignore_index. `--fix` cannot know the right class of a pixel.
-)"};
+)",
+};
 
-const RuleText kMissingMask{"label/missing-mask", "training needs a mask that is not there", R"(
+const Rule kMissingMask{
+    .id = "label/missing-mask",
+    .summary = "training needs a mask that is not there",
+    .lies_in = LiesIn::kLabels,
+    .explanation = R"(
 With include_mask or load_instance_masks on, each box of a training record needs
 a mask: without one the input pipeline stops, or the mask loss has no target.
 In folders of images and masks, a loader that pairs them by name stops at an
@@ -169,9 +179,15 @@ the wrong one. As a list may leave that image out, this is a warning.
 To confirm it, look for `image/object/mask` in the record, or list both folders.
 
 Write the records with their masks, or add the mask, or remove the image.
-)"};
+)",
+};
 
-const RuleText kWrongMaskSize{"label/wrong-mask-size", "a mask is not the size of its image", R"(
+const Rule kWrongMaskSize{
+    .id = "label/wrong-mask-size",
+    .summary = "a mask is not the size of its image",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
 The loss compares the two pixel by pixel, so it stops, or after a crop learns
 from labels that lie in the wrong place. Images and masks are paired by name. If
 the config does not name both folders, the pairing is a guess and this is a
@@ -180,11 +196,15 @@ warning.
 To confirm it, print PIL.Image.open(path).size for both files.
 
 Export the mask again, or resize it with nearest-neighbour sampling.
-)"};
+)",
+};
 
-const RuleText kAmbiguousMask{"label/ambiguous-mask",
-                              "a mask is valid only if the loader or the loss treats it specially",
-                              R"(
+const Rule kAmbiguousMask{
+    .id = "label/ambiguous-mask",
+    .summary = "a mask is valid only if the loader or the loss treats it specially",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
 The mask is in colour, or black and white, or holds 255 where the config names
 no value to ignore. Many loaders map colours to ids and scale 255 to 1, and many
 losses ignore 255 by default. The files cannot show whether yours do.
@@ -193,6 +213,7 @@ To confirm it, print the distinct values of a target as the loss receives it.
 Each must be below the number of classes, or be the ignored value.
 
 Convert the values in the loader, or state ignore_index in the config.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

@@ -7,14 +7,8 @@
 #include "evidence/expectations.h"
 #include "evidence/image.h"
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 
 namespace whynan::rules {
-
-extern const RuleText kMaskValueOutOfRange;
-extern const RuleText kAmbiguousMask;
-extern const RuleText kMissingMask;
-extern const RuleText kWrongMaskSize;
 
 // Finds nothing without `num_classes`.
 std::optional<Finding> check_mask_values(const ClassMask& mask, const Expectations& expected,

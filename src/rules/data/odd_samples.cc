@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "numeric/dtype.h"
+#include "rules/catalog.h"
 #include "rules/data/array_rules.h"
 #include "rules/wording.h"
 
@@ -52,7 +53,7 @@ void check_constant_samples(const ArrayProfile& profile, const ArrayContext& con
   std::int64_t count = constant.spread.count - std::ssize(constant.spots) + 1;
   for (const Occurrences::Spot& spot : constant.spots) {
     Finding finding{
-        .rule = std::string(kConstantSample.id),
+        .rule = &kConstantSample,
         .role = Role::kWarning,
         .confidence = Confidence::kPossible,
         .message = fmt::format("{} is {} throughout, so scaling it by its own spread gives 0/0",
@@ -84,7 +85,7 @@ std::vector<Finding> check_lengths(const std::vector<ArrayInfo>& arrays, const A
     }
     if (!nearest || gap(*nearest) == 0 || gap(*nearest) * 10 > length) continue;
     findings.push_back(
-        {.rule = std::string(kUnequalArrays.id),
+        {.rule = &kUnequalArrays,
          .role = Role::kWarning,
          .confidence = Confidence::kPossible,
          .message = fmt::format("`{}` has {} samples, but `{}` has {}", labels.name.path, length,
@@ -95,8 +96,12 @@ std::vector<Finding> check_lengths(const std::vector<ArrayInfo>& arrays, const A
   return findings;
 }
 
-const RuleText kConstantSample{"input/constant-sample",
-                               "a stored image or signal has one value throughout", R"(
+const Rule kConstantSample{
+    .id = "input/constant-sample",
+    .summary = "a stored image or signal has one value throughout",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
 A blank tile or a silent clip has a spread of 0. Normalising it by its own
 standard deviation, or by max - min, gives 0/0. Constants that are shared by the
 whole dataset do no harm, so this is a warning.
@@ -104,10 +109,15 @@ whole dataset do no harm, so this is a warning.
 To confirm it, pass that sample through your preprocessing and look for NaN.
 
 Drop the sample, or add an epsilon to the divisor.
-)"};
+)",
+};
 
-const RuleText kUnequalArrays{
-    "input/unequal-arrays", "the labels and the data in one archive differ slightly in length", R"(
+const Rule kUnequalArrays{
+    .id = "input/unequal-arrays",
+    .summary = "the labels and the data in one archive differ slightly in length",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
 Samples were probably removed from one array and not from the other. Every label
 after the first gap then belongs to another sample, and the last indices fail.
 
@@ -115,6 +125,7 @@ To confirm it, print the shape of each array, and look at the last sample beside
 its label.
 
 Apply the same filter to both arrays, and save them again.
-)"};
+)",
+};
 
 }  // namespace whynan::rules

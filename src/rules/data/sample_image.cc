@@ -2,65 +2,10 @@
 
 #include "base/text.h"
 #include "evidence/image.h"
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 
 namespace whynan::rules {
-
-extern const RuleText kWrongImageSize{"label/wrong-image-size",
-                                      "an image is not of the size that its annotation states", R"(
-The image was resized after it was labelled, or carries an EXIF orientation that
-one tool applied and another did not. Detectron2 refuses it. A converter that
-divides by the stated size writes boxes that miss their objects, or infinite
-ones if that size is 0.
-
-To confirm it, open the image with and without the EXIF turn, and draw its
-boxes.
-
---fix writes the true size if the boxes fit it. If they were drawn on the other
-size, they need scaling or turning too.
-)"};
-
-extern const RuleText kMissingImage{"file/missing-image", "an annotation's image is not there", R"(
-The loader stops when it reaches the sample, which may be hours into the run.
-On Linux, names that differ in case are different files. whynan reports this
-only when it finds other images of the same dataset.
-
-To confirm it, list the folder of the images.
-
-Restore or rename the image. --fix drops the sample.
-)"};
-
-extern const RuleText kCorruptImage{"file/corrupt-image", "an image cannot be decoded", R"(
-An interrupted download leaves an image that is empty, cut short, or an error
-page under an image's name. Headers and end markers are always checked; damage
-between them shows only with --deep.
-
-To confirm it, open the image with PIL and call load().
-
-Fetch it again. --fix drops the sample.
-)"};
-
-extern const RuleText kUnsupportedImage{"file/unsupported-image",
-                                        "a record holds an image that TensorFlow cannot decode", R"(
-TensorFlow decodes JPEG, PNG, GIF and BMP, whatever the name says. A TIFF or an
-HEIC photo that was renamed to .jpg opens in every viewer, and stops the input
-pipeline. Only recent releases decode WebP.
-
-To confirm it, run `file` on the original image.
-
-Convert the image and write the record again. --fix drops the record.
-)"};
-
-extern const RuleText kMislabelledImage{"file/mislabelled-image",
-                                        "an image is not in the format that is stated for it", R"(
-Most decoders go by the content, so a PNG that is called a JPEG does no harm.
-Tools that trust the name refuse it.
-
-To confirm it, run `file` on the image.
-
-Correct the name or the stated format, or convert the image.
-)"};
-
 namespace {
 
 void check_format(const Sample& sample, const Image& image, std::vector<Defect>& defects) {
@@ -170,5 +115,83 @@ void check_image(const Sample& sample, const Expectations& /*expected*/,
   }
   check_size(sample, defects);
 }
+
+const Rule kWrongImageSize{
+    .id = "label/wrong-image-size",
+    .summary = "an image is not of the size that its annotation states",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+The image was resized after it was labelled, or carries an EXIF orientation that
+one tool applied and another did not. Detectron2 refuses it. A converter that
+divides by the stated size writes boxes that miss their objects, or infinite
+ones if that size is 0.
+
+To confirm it, open the image with and without the EXIF turn, and draw its
+boxes.
+
+--fix writes the true size if the boxes fit it. If they were drawn on the other
+size, they need scaling or turning too.
+)",
+};
+
+const Rule kMissingImage{
+    .id = "file/missing-image",
+    .summary = "an annotation's image is not there",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+The loader stops when it reaches the sample, which may be hours into the run.
+On Linux, names that differ in case are different files. whynan reports this
+only when it finds other images of the same dataset.
+
+To confirm it, list the folder of the images.
+
+Restore or rename the image. --fix drops the sample.
+)",
+};
+
+const Rule kCorruptImage{
+    .id = "file/corrupt-image",
+    .summary = "an image cannot be decoded",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+An interrupted download leaves an image that is empty, cut short, or an error
+page under an image's name. Headers and end markers are always checked; damage
+between them shows only with --deep.
+
+To confirm it, open the image with PIL and call load().
+
+Fetch it again. --fix drops the sample.
+)",
+};
+
+const Rule kUnsupportedImage{
+    .id = "file/unsupported-image",
+    .summary = "a record holds an image that TensorFlow cannot decode",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+TensorFlow decodes JPEG, PNG, GIF and BMP, whatever the name says. A TIFF or an
+HEIC photo that was renamed to .jpg opens in every viewer, and stops the input
+pipeline. Only recent releases decode WebP.
+
+To confirm it, run `file` on the original image.
+
+Convert the image and write the record again. --fix drops the record.
+)",
+};
+
+const Rule kMislabelledImage{
+    .id = "file/mislabelled-image",
+    .summary = "an image is not in the format that is stated for it",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+Most decoders go by the content, so a PNG that is called a JPEG does no harm.
+Tools that trust the name refuse it.
+
+To confirm it, run `file` on the image.
+
+Correct the name or the stated format, or convert the image.
+)",
+};
 
 }  // namespace whynan::rules

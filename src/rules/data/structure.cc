@@ -2,84 +2,10 @@
 
 #include <algorithm>
 
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 
 namespace whynan::rules {
-
-extern const RuleText kUnknownClass;
-
-extern const RuleText kUnequalLists{"label/unequal-lists",
-                                    "a record's per-object lists differ in length", R"(
-A record keeps corners, classes and weights in separate lists, which are paired
-by position. A writer that skips the class of an unknown object but keeps its
-box shifts every later class, and a gather runs off the end.
-
-To confirm it, parse the record and print the length of each list.
-
-Mend the writer. --fix drops the record, since the pairing is lost.
-)"};
-
-extern const RuleText kDuplicateId{"label/duplicate-id", "an annotation or image id is used twice",
-                                   R"(
-pycocotools indexes by id, so one of the two silently replaces the other, and an
-image gets another's object. Detectron2 refuses the file. It usually comes from
-joining two exports.
-
-To confirm it, count the distinct ids.
-
-Renumber the annotations, as --fix does.
-)"};
-
-extern const RuleText kUnknownImage{"label/unknown-image",
-                                    "an annotation names an image that the file does not list", R"(
-Readers go through the listed images, so such an annotation is never used. A few
-are left over from removed images; many mean that the ids do not match, as when
-one side has strings and the other numbers.
-
-To confirm it, look for the id in the file's list of images.
-
-Correct the id, or drop the annotation, as --fix does.
-)"};
-
-extern const RuleText kMalformedLabel{"label/malformed", "an annotation cannot be read", R"(
-A row has the wrong number of columns, a value is not a number, or a required
-part is missing. The framework stops, or leaves the whole image out.
-
-To confirm it, look at the line that the report names.
-
-Correct it. --fix drops it.
-)"};
-
-extern const RuleText kBadSegmentation{"label/bad-segmentation",
-                                       "a polygon, a mask or a list of keypoints is invalid", R"(
-A polygon needs at least three points and an even count of numbers, run lengths
-must add up to the image's area, and keypoints come in threes. pycocotools takes
-a polygon of four numbers for a box, and fails.
-
-To confirm it, decode the annotation with pycocotools.
-
-Draw it again. --fix drops an object that would stop the training.
-)"};
-
-extern const RuleText kRepeatedRow{"label/repeated-row", "the same object is listed twice", R"(
-Ultralytics removes the copy; other trainers count the object twice. It breaks
-nothing.
-
-To confirm it, compare the rows of the file.
-
-Delete one of them.
-)"};
-
-extern const RuleText kMissingKey{"file/missing-key", "a record lacks a key that TAO requires", R"(
-TAO's decoder has no defaults for the image, its size and its source id, and
-wants the source id to be a number. Records that were written for the Object
-Detection API may lack them.
-
-To confirm it, parse the record and list its keys.
-
-Write the records again with TAO's converter.
-)"};
-
 namespace {
 
 void check_lengths(const Sample& sample, std::vector<Defect>& defects) {
@@ -151,5 +77,112 @@ void check_structure(const Sample& sample, const Expectations& expected,
                        .fix = "Write the records again with these keys."});
   }
 }
+
+const Rule kUnequalLists{
+    .id = "label/unequal-lists",
+    .summary = "a record's per-object lists differ in length",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+A record keeps corners, classes and weights in separate lists, which are paired
+by position. A writer that skips the class of an unknown object but keeps its
+box shifts every later class, and a gather runs off the end.
+
+To confirm it, parse the record and print the length of each list.
+
+Mend the writer. --fix drops the record, since the pairing is lost.
+)",
+};
+
+const Rule kDuplicateId{
+    .id = "label/duplicate-id",
+    .summary = "an annotation or image id is used twice",
+    .lies_in = LiesIn::kLabels,
+    .explanation = R"(
+pycocotools indexes by id, so one of the two silently replaces the other, and an
+image gets another's object. Detectron2 refuses the file. It usually comes from
+joining two exports.
+
+To confirm it, count the distinct ids.
+
+Renumber the annotations, as --fix does.
+)",
+};
+
+const Rule kUnknownImage{
+    .id = "label/unknown-image",
+    .summary = "an annotation names an image that the file does not list",
+    .lies_in = LiesIn::kLabels,
+    .explanation = R"(
+Readers go through the listed images, so such an annotation is never used. A few
+are left over from removed images; many mean that the ids do not match, as when
+one side has strings and the other numbers.
+
+To confirm it, look for the id in the file's list of images.
+
+Correct the id, or drop the annotation, as --fix does.
+)",
+};
+
+const Rule kMalformedLabel{
+    .id = "label/malformed",
+    .summary = "an annotation cannot be read",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+A row has the wrong number of columns, a value is not a number, or a required
+part is missing. The framework stops, or leaves the whole image out.
+
+To confirm it, look at the line that the report names.
+
+Correct it. --fix drops it.
+)",
+};
+
+const Rule kBadSegmentation{
+    .id = "label/bad-segmentation",
+    .summary = "a polygon, a mask or a list of keypoints is invalid",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+A polygon needs at least three points and an even count of numbers, run lengths
+must add up to the image's area, and keypoints come in threes. pycocotools takes
+a polygon of four numbers for a box, and fails.
+
+To confirm it, decode the annotation with pycocotools.
+
+Draw it again. --fix drops an object that would stop the training.
+)",
+};
+
+const Rule kRepeatedRow{
+    .id = "label/repeated-row",
+    .summary = "the same object is listed twice",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+Ultralytics removes the copy; other trainers count the object twice. It breaks
+nothing.
+
+To confirm it, compare the rows of the file.
+
+Delete one of them.
+)",
+};
+
+const Rule kMissingKey{
+    .id = "file/missing-key",
+    .summary = "a record lacks a key that TAO requires",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+TAO's decoder has no defaults for the image, its size and its source id, and
+wants the source id to be a number. Records that were written for the Object
+Detection API may lack them.
+
+To confirm it, parse the record and list its keys.
+
+Write the records again with TAO's converter.
+)",
+};
 
 }  // namespace whynan::rules

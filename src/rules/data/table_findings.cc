@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -34,7 +35,7 @@ Finding describe_classes(const std::string& subject, const Expectations& expecte
                          const FaultyCells& cells) {
   const Stated stated = expected.num_classes.value_or(Stated{});
   const std::int64_t last = expected.first_class + stated.value - 1;
-  Finding finding{.rule = "label/not-a-class",
+  Finding finding{.rule = &kNotAClass,
                   .message = fmt::format("{} has {} ({}) outside the classes {} to {}", subject,
                                          counted(cells.count, "label"), listed(cells.texts),
                                          expected.first_class, last),
@@ -58,25 +59,24 @@ Finding word(const std::string& subject, const ColumnVerdict& verdict, const Fau
           : "Drop those rows with `--fix OUT`, or fill the cells by adding `--impute median`."};
   switch (cells.fault) {
     case CellFault::kMissing:
-      return {
-          .rule = "input/missing-cell", .message = has("missing value"), .fixes = {drop_or_fill}};
+      return {.rule = &kMissingCell, .message = has("missing value"), .fixes = {drop_or_fill}};
     case CellFault::kInfinite:
       return {
-          .rule = "input/infinite-cell",
+          .rule = &kInfiniteCell,
           .message = has("infinite value"),
           .fixes = {{"Guard the division or the logarithm that made the column."}, drop_or_fill}};
     case CellFault::kText:
-      return {.rule = "input/text-among-numbers",
+      return {.rule = &kTextAmongNumbers,
               .message = has("cell", " of text among its numbers"),
               .fixes = {{"Write those cells as plain numbers, in the style of the others, or empty "
                          "them if they mean \"missing\"."}}};
     case CellFault::kSentinel:
       return {
-          .rule = "input/sentinel-cell",
+          .rule = &kSentinelCell,
           .message = has("cell", " with a common code for \"missing\""),
           .fixes = {{"Read the code as missing: pass it to pandas in `na_values`."}, drop_or_fill}};
     case CellFault::kAbsurd:
-      return {.rule = "input/absurd-cell",
+      return {.rule = &kAbsurdCell,
               .message = has("value", " of an absurd size"),
               .fixes = {{"Correct the unit or the typing of those cells."}, drop_or_fill}};
     case CellFault::kNotAClass:
@@ -84,7 +84,7 @@ Finding word(const std::string& subject, const ColumnVerdict& verdict, const Fau
     case CellFault::kAmbiguous:
       break;
   }
-  return {.rule = "input/ambiguous-number",
+  return {.rule = &kAmbiguousNumber,
           .message = has("number", " whose mark may stand for decimals or for thousands"),
           .fixes = {{"Save the table without thousands separators, or tell the loader which mark "
                      "is which (`decimal` and `thousands` in pandas)."}}};
@@ -192,7 +192,7 @@ std::optional<Finding> check_constant(const ColumnSummary& column, const ColumnV
                            verdict.usual.peak() < kLargestExact;
   if (!is_empty && !is_constant) return {};
   return Finding{
-      .rule = "input/constant-column",
+      .rule = &kConstantColumn,
       .role = Role::kWarning,
       .confidence = Confidence::kPossible,
       .message =
@@ -229,11 +229,169 @@ Finding describe_row(const MisfitRow& row, Place place) {
   } else if (row.is_tolerated()) {
     fix = "End the row with a delimiter for each empty cell.";
   }
-  return {.rule = "file/misfit-row",
+  return {.rule = &kMisfitRow,
           .role = row.is_tolerated() ? Role::kWarning : Role::kCause,
           .message = "A row " + predicate_of(row),
           .where = {std::move(place)},
           .fixes = {{fix}}};
 }
+
+const Rule kMissingCell{
+    .id = "input/missing-cell",
+    .summary = "a numeric column of a table has gaps",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+An empty cell, NA, null or a spreadsheet's #DIV/0! loads as NaN, or turns its
+column into text that a later conversion makes NaN. One such cell spoils the
+loss of its batch, and then every weight. In a column of text, NA is a word and
+is not reported. In a column of identifiers, a gap is only a warning.
+
+To confirm it, load the table and print df.isna().sum().
+
+Drop those rows or fill the cells: --fix OUT does the first, and with --impute
+the second. If your code fills them itself, pass --ignore input/missing-cell.
+If most of a column is missing, drop the column: --fix keeps those rows.
+)",
+};
+
+const Rule kInfiniteCell{
+    .id = "input/infinite-cell",
+    .summary = "a column of a table holds an infinity",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+A ratio with a zero below it, or the logarithm of zero, was saved as inf.
+dropna and fillna leave it in. It makes the column's mean infinite, so scaling
+turns every row into NaN.
+
+To confirm it, print np.isinf(df.select_dtypes("number")).sum().
+
+Guard the computation that made the column, or treat those cells as missing.
+)",
+};
+
+const Rule kTextAmongNumbers{
+    .id = "input/text-among-numbers",
+    .summary = "a few cells of a numeric column are text",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+One cell such as "<0.5", "12 kg" or a number with the other decimal mark makes
+the loader read the whole column as text. Converting it then fails, or with
+errors="coerce" gives NaN.
+
+To confirm it, print df.dtypes: the column is not a float or an integer.
+
+Correct those cells, or treat them as missing. --fix leaves them, as the text may
+be a reading or a category.
+)",
+};
+
+const Rule kSentinelCell{
+    .id = "input/sentinel-cell",
+    .summary = "a column of a table holds a code for \"missing\"",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
+-9999, -999, 9.97e36 and the largest float often stand for "no reading". They
+pass every check for NaN, yet they swamp the column's mean and spread, and give
+gradients large enough to throw the weights off. Such a number is reported only
+when it lies far outside the rest of its column. A positive one that fills most
+of its column, or caps a long tail, may be meant, and is a warning.
+
+To confirm it, print the column's smallest and largest values beside its median.
+
+Have the loader read the code as missing, then drop or fill those cells.
+)",
+};
+
+const Rule kAbsurdCell{
+    .id = "input/absurd-cell",
+    .summary = "a few values are far larger than the rest of their column",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .can_explode = true,
+    .explanation = R"(
+A wrong unit, a lost decimal mark or a value from another column leaves a few
+cells hundreds of times larger than any other, with nothing in between. Above
+1.8e19 the square overflows in float32, and above 3.4e38 the value itself does.
+A column that is large throughout, as timestamps are, is not reported while it
+fits in float32.
+
+To confirm it, sort the column by magnitude and look at its end.
+
+Correct those cells or treat them as missing. If they are true, train on the
+logarithm of the column.
+)",
+};
+
+const Rule kConstantColumn{
+    .id = "input/constant-column",
+    .summary = "a column has one value, or none",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+Its standard deviation and its range are 0, so (x - mean) / std is 0 / 0 in every
+row. scikit-learn's scalers guard against this, and a formula written by hand
+does not. A column that is empty throughout loads as NaN. Neither does harm
+unless it reaches the model, so this is a warning.
+
+To confirm it, print df.nunique().
+
+Leave the column out: there is nothing to learn from it.
+)",
+};
+
+const Rule kAmbiguousNumber{
+    .id = "input/ambiguous-number",
+    .summary = "a mark may stand for decimals or for thousands",
+    .lies_in = LiesIn::kInputs,
+    .can_give_nan = true,
+    .explanation = R"(
+1,234 is a little over one in Germany and over a thousand in Britain, and 1.234
+is the reverse. Other cells, such as 0,5 or 1,234.5, usually settle it. Here none
+in the first rows does, so the loader may be wrong by a factor of 1000, or read
+the column as text.
+
+To confirm it, compare a loaded value with its source.
+
+Save the table without thousands separators, or give the loader both marks.
+)",
+};
+
+const Rule kMisfitRow{
+    .id = "file/misfit-row",
+    .summary = "a row does not fit the columns of its table",
+    .lies_in = LiesIn::kFile,
+    .explanation = R"(
+A row with too few cells is filled up with NaN; the file was often cut off while
+it was written. One with too many has a delimiter in a cell without quotes, and
+stops the loader or shifts the columns. A header that repeats, where files were
+joined, turns every column into text. A row that lacks only text at its end is a
+warning.
+
+To confirm it, look at the line that the report names.
+
+Correct the row, or drop it with --fix OUT.
+)",
+};
+
+const Rule kNotAClass{
+    .id = "label/not-a-class",
+    .summary = "a table's label is not one of the config's classes",
+    .lies_in = LiesIn::kLabels,
+    .can_give_nan = true,
+    .explanation = R"(
+With N classes the labels are whole numbers from 0 to N - 1. For any other,
+PyTorch stops, and TensorFlow on a GPU gives a NaN loss. Labels that count from
+1 are the usual reason. The config's ignore index and -100 are allowed.
+
+To confirm it, print the distinct values of the label column.
+
+Number the classes from 0, or correct the number of classes in the config.
+)",
+};
 
 }  // namespace whynan::rules

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rules/catalog.h"
 #include "rules/logs/logged_errors.h"
 #include "rules/wording.h"
 
@@ -57,20 +58,20 @@ std::optional<Finding> failed_device_check(const RunLog& log) {
                                                          number(worst.largest_expected))
                                            : "";
 
-  Finding finding{.rule = "mismatch/device-check"};
+  Finding finding{.rule = &kFailedDeviceCheck};
   if (has_values) finding.where.push_back(place_in_log(log, worst.result, "the device's output"));
   if (worst.verdict.line > 0) {
     finding.where.push_back(place_in_log(log, worst.verdict, "this \"accuracy\" is an error"));
   }
   if (!std::isfinite(worst.largest_expected)) {
-    finding.rule = "weights/non-finite";
+    finding.rule = &kNonFiniteWeights;
     finding.confidence = Confidence::kPossible;
     finding.message = "the reference output is itself not finite, so the device is not at fault";
-    finding.notes.push_back({"next", "whynan check CHECKPOINT"});
+    finding.notes.push_back({labels::kNext, "whynan check CHECKPOINT"});
     return finding;
   }
   if (worst.largest_expected > kLargestHalf) {
-    finding.rule = "overflow/too-large";
+    finding.rule = &kTooLarge;
     finding.message = fmt::format("the output reaches {}, and the device's float16 ends at 65504",
                                   number(worst.largest_expected));
     finding.fixes = {{"Scale the inputs down, or normalise the layers before the output."}};
@@ -90,13 +91,32 @@ std::optional<Finding> failed_device_check(const RunLog& log) {
   if (checks.size() > 1) finding.notes.insert(finding.notes.begin(), history_of(checks));
   if (finding.fixes.empty() && finding.role == Role::kCause) {
     finding.notes.push_back(
-        {"suspects",
+        {labels::kSuspects,
          "a value inside the network passes float16's 65504; batch norm was exported in training "
          "mode or with statistics that were never updated; the device computes an op wrongly"});
     finding.fixes = {{"Run the check with `-on` at earlier nodes, to find the first that fails."}};
   }
-  finding.notes.push_back({"next", "whynan precision MODEL --input FILE, which names the node"});
+  finding.notes.push_back(
+      {labels::kNext, "whynan precision MODEL --input FILE, which names the node"});
   return finding;
 }
+
+const Rule kFailedDeviceCheck{
+    .id = "mismatch/device-check",
+    .summary = "a device's own check shows wrong outputs",
+    .explanation = R"(
+mvNCCheck ran the model on the device and on the host, and the outputs differ.
+Its "accuracy" figures are errors, in percent of the largest expected value. An
+error below 10% is only a warning, as rounding to float16 can give that much.
+With NaN in the output, "wrong values: 0.0%" means nothing.
+
+The log does not tell which node fails. To find it, run `whynan precision` on
+the model, or repeat the check with -on at earlier nodes.
+
+If the error grows with training, values inside the network grow towards the
+limit of float16: check that batch norm's statistics are updated, and that the
+graph is exported for inference.
+)",
+};
 
 }  // namespace whynan::rules

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "evidence/meaning.h"
+#include "rules/catalog.h"
 #include "rules/logs/logged_errors.h"
 
 namespace whynan::rules {
@@ -12,7 +13,7 @@ namespace {
 using enum Meaning;
 
 struct OpFault {
-  std::string_view rule;
+  const Rule* rule;
   Confidence confidence;
   std::string_view when;
   std::string_view fix;
@@ -28,15 +29,15 @@ std::string plain_op(std::string_view name) {
 
 std::optional<OpFault> fault_of_value(const std::string& op) {
   if (is_one_of(op, {"log", "log2", "log10", "log1p", "xlogy"})) {
-    return OpFault{"domain/log-of-zero", Confidence::kPossible, "its argument is 0 or below",
+    return OpFault{&kLogOfZero, Confidence::kPossible, "its argument is 0 or below",
                    "Work on the logits with `log_softmax`, or clamp the argument above 0."};
   }
   if (is_one_of(op, {"div", "realdiv", "divide", "truedivide", "reciprocal"})) {
-    return OpFault{"domain/division-by-zero", Confidence::kPossible, "its divisor is 0",
+    return OpFault{&kDivisionByZero, Confidence::kPossible, "its divisor is 0",
                    "Keep the divisor away from 0, also in a branch that is masked out."};
   }
   if (is_one_of(op, {"exp", "expm1"})) {
-    return OpFault{"overflow/too-large", Confidence::kPossible, "its result overflows",
+    return OpFault{&kTooLarge, Confidence::kPossible, "its result overflows",
                    "Clamp the argument, or use `logsumexp` or `softplus`."};
   }
   return {};
@@ -44,11 +45,11 @@ std::optional<OpFault> fault_of_value(const std::string& op) {
 
 std::optional<OpFault> fault_of_forward(const std::string& op) {
   if (is_one_of(op, {"sqrt", "rsqrt", "pow", "power"})) {
-    return OpFault{"domain/negative-argument", Confidence::kPossible, "its argument is negative",
+    return OpFault{&kNegativeArgument, Confidence::kPossible, "its argument is negative",
                    "Clamp the argument above 0."};
   }
   if (is_one_of(op, {"acos", "asin", "arccos", "arcsin", "atanh", "acosh"})) {
-    return OpFault{"domain/out-of-range", Confidence::kPossible, "its argument passes 1",
+    return OpFault{&kOutsideDomain, Confidence::kPossible, "its argument passes 1",
                    "Clamp the argument a little inside its range."};
   }
   return fault_of_value(op);
@@ -56,7 +57,7 @@ std::optional<OpFault> fault_of_forward(const std::string& op) {
 
 std::optional<OpFault> fault_of_derivative(const std::string& op) {
   const auto singular = [](std::string_view when, std::string_view fix) {
-    return OpFault{"gradient/singular", Confidence::kLikely, when, fix};
+    return OpFault{&kSingularGradient, Confidence::kLikely, when, fix};
   };
   if (is_one_of(op,
                 {"sqrt", "rsqrt", "pow", "norm", "linalgvectornorm", "std", "cdist", "hypot"})) {
@@ -81,13 +82,13 @@ Finding running_statistics(const RunLog& log, const LoggedMessage& error) {
   Place place = place_in_log(log, error, "");
   place.tensor = error.subject;
   return {
-      .rule = "norm/poisoned-statistics",
+      .rule = &kPoisonedStatistics,
       .message = fmt::format("the running statistic `{}` is not finite", error.subject),
       .where = {std::move(place)},
-      .notes = {{"why",
+      .notes = {{labels::kWhy,
                  "training normalises with each batch's own statistics, so its loss can stay "
                  "finite; a batch of one value per channel gives a variance of 0 / 0"},
-                {"next", "whynan check on the checkpoints, which names the last safe one"}},
+                {labels::kNext, "whynan check on the checkpoints, which names the last safe one"}},
       .fixes = {{"Use a larger batch, or freeze batch norm and start from pretrained weights."}}};
 }
 
@@ -162,7 +163,7 @@ std::optional<Finding> finding_for_named_origin(const RunLog& log, const LoggedM
   const auto fault = is_backward ? fault_of_derivative(op) : fault_of_forward(op);
   if (!fault) return {};
 
-  Finding finding{.rule = std::string(fault->rule),
+  Finding finding{.rule = fault->rule,
                   .confidence = fault->confidence,
                   .message = fmt::format("{}`{}` is not finite, as happens when {}",
                                          is_backward ? "the derivative of " : "the result of ", op,
@@ -175,11 +176,12 @@ std::optional<Finding> finding_for_named_origin(const RunLog& log, const LoggedM
   if (finding.where.size() > 1) finding.where[1].op = op;
   if (op == "pow" && is_backward) {
     finding.notes.push_back(
-        {"why",
+        {labels::kWhy,
          "anomaly detection does not check for infinity, so it blames `pow` when a later `sqrt` "
          "of 0 sends it an infinite gradient"});
   }
-  finding.notes.push_back({"next", "whynan run SCRIPT, which shows the values and proves a fix"});
+  finding.notes.push_back(
+      {labels::kNext, "whynan run SCRIPT, which shows the values and proves a fix"});
   return finding;
 }
 

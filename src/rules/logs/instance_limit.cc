@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "rules/catalog.h"
 #include "rules/logs/logged_errors.h"
 
 namespace whynan::rules {
@@ -71,7 +72,7 @@ std::optional<Finding> too_many_instances(const RunLog& log, const LoggedMessage
   const std::string each = unit == side * side ? fmt::format("masks of {0} x {0}", side)
                                                : fmt::format("rows of {}", unit);
   Finding finding{
-      .rule = "limit/too-many-instances",
+      .rule = &kTooManyInstances,
       .role = error.is_survived ? Role::kWarning : Role::kCause,
       .confidence = size ? Confidence::kProven : Confidence::kLikely,
       .message =
@@ -91,7 +92,8 @@ std::optional<Finding> too_many_instances(const RunLog& log, const LoggedMessage
     finding.where.push_back(config.place(*size_setting, fmt::format("padded to {}", side)));
   }
   finding.notes.push_back(
-      {"next", "whynan check LOG SPEC ANNOTATIONS, which names the image and the largest count"});
+      {labels::kNext,
+       "whynan check LOG SPEC ANNOTATIONS, which names the image and the largest count"});
   return finding;
 }
 

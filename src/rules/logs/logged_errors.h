@@ -29,8 +29,8 @@ void add_frame(const RunLog& log, const LoggedMessage& error, std::string note, 
 
 // For an error that is not numeric. One that the run outlived gives a warning.
 Finding finding_for_error(const RunLog& log, const LoggedMessage& error, const RunConfig& config);
-// The ids of the rules for data and configs whose fault gives this error.
-std::vector<std::string_view> rules_behind(Meaning meaning);
+// The rules for data and configs whose fault gives this error.
+std::vector<const Rule*> rules_behind(Meaning meaning);
 // For logs that hold nothing but errors which follow from another.
 Finding silent_failure(const std::vector<const RunLog*>& logs);
 // The other errors that ended these logs, in a line or two.

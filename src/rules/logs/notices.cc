@@ -4,6 +4,7 @@
 
 #include "evidence/meaning.h"
 #include "finding/report.h"
+#include "rules/catalog.h"
 #include "rules/logs/logged_errors.h"
 
 namespace whynan::rules {
@@ -51,14 +52,14 @@ std::optional<Finding> temporary_model_folder(const RunLog& log) {
   if (!notice) return {};
   const LoggedSetting* flag = log.messages.setting("train_dir");
   Finding finding{
-      .rule = "config/temporary-model-folder",
+      .rule = &kTemporaryModelFolder,
       .role = Role::kWarning,
       .confidence = Confidence::kProven,
       .message = fmt::format("{}, so checkpoints go to the temporary folder {}",
                              flag ? "`--train_dir` is ignored" : "no `--model_dir` is given",
                              notice->subject),
       .where = {place_in_log(log, *notice, "")},
-      .notes = {{"why",
+      .notes = {{labels::kWhy,
                  "model_main.py has `--model_dir` and no `--train_dir`: nothing is saved to that "
                  "folder, and no checkpoint in it is read"}},
       .fixes = {{"Pass `--model_dir`, and name pretrained weights in the config's "
@@ -74,13 +75,13 @@ std::optional<Finding> unasked_resume(const RunLog& log) {
   Place place = place_in_log(log, *restore, "");
   place.step = step;
   return Finding{
-      .rule = "config/unasked-resume",
+      .rule = &kUnaskedResume,
       .role = Role::kWarning,
       .message = fmt::format("the run did not start afresh: it resumed from step {}, which it "
                              "found in its model folder",
                              *step),
       .where = {std::move(place)},
-      .notes = {{"why",
+      .notes = {{labels::kWhy,
                  "it has that run's weights and its place in the schedule, so new pretrained "
                  "weights and a new warm-up have no effect"}},
       .fixes = {{"To start again, give the run an empty model folder."}}};
@@ -96,12 +97,46 @@ std::optional<Finding> outlived_non_finite(const RunLog& log) {
   }
   if (!first) return {};
   return Finding{
-      .rule = std::string(kUnexplainedRule),
+      .rule = &kUnexplained,
       .role = Role::kWarning,
       .confidence = Confidence::kPossible,
       .message = "the log reports a value that is not finite, and training goes on",
       .where = {place_in_log(log, *first, count > 1 ? "the first of several" : "")},
-      .notes = {{"next", "whynan run SCRIPT, which stops at the first one that does harm"}}};
+      .notes = {{labels::kNext, "whynan run SCRIPT, which stops at the first one that does harm"}}};
 }
+
+const Rule kTemporaryModelFolder{
+    .id = "config/temporary-model-folder",
+    .summary = "checkpoints go to a temporary folder",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
+A TensorFlow Estimator without a model folder makes a temporary one. The Object
+Detection API's model_main.py takes --model_dir, and accepts the older scripts'
+--train_dir without using it. Checkpoints and event files are then lost with the
+temporary folder, and a checkpoint in the folder that you named is never read.
+This does not by itself make the loss NaN.
+
+To confirm it, look for "Using temporary folder as model directory" in the log.
+
+Pass --model_dir, and name pretrained weights in `fine_tune_checkpoint`.
+)",
+};
+
+const Rule kUnaskedResume{
+    .id = "config/unasked-resume",
+    .summary = "a failed run went on from an old checkpoint by itself",
+    .lies_in = LiesIn::kConfig,
+    .explanation = R"(
+Estimators, TF-Slim and TAO resume from the newest checkpoint in the model
+folder without being told to. The run then has the old weights, which may be
+ruined already, and is past its warm-up. Changes to the pretrained weights or to
+the start of the schedule have no effect. It is reported only for a failed run.
+
+To confirm it, see whether the first step in the log is above 0.
+
+To start again, use an empty model folder. If you meant to resume, check that
+checkpoint with `whynan check`.
+)",
+};
 
 }  // namespace whynan::rules

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
 #include "rules/step/data_place.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -92,8 +93,9 @@ std::optional<Finding> check_absurd(const Inquiry& inquiry) {
     finding.where.front().step = absurd.earlier_step;
     finding.notes.insert(
         finding.notes.begin(),
-        {"path", fmt::format("its update at step {} threw the weights off; at step {} {}",
-                             *absurd.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
+        {labels::kPath,
+         fmt::format("its update at step {} threw the weights off; at step {} {}",
+                     *absurd.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
   }
   add_storage(inquiry, finding);
   if (const Op* op = inquiry.origin_op()) {
@@ -106,8 +108,13 @@ std::optional<Finding> check_absurd(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kNonFiniteData{
-    {"input/non-finite", "the data held NaN or an infinity before the step began", R"(
+const StepRule kNonFiniteData{
+    {
+        .id = "input/non-finite",
+        .summary = "the data held NaN or an infinity before the step began",
+        .lies_in = LiesIn::kInputs,
+        .can_give_nan = true,
+        .explanation = R"(
 A blank cell, a gap in a recording, or a division by zero during preparation
 leaves NaN in the stored data. One such element spoils the whole batch's loss,
 and then every weight. NaN that is masked out before any arithmetic is harmless,
@@ -118,11 +125,17 @@ whynan.stats on it.
 
 Fill in or drop those values. If NaN means "no target", select the valid ones
 first: multiplying by a mask does not work, since 0 * NaN is NaN.
-)"},
+)",
+    },
     check_non_finite};
 
-extern const Rule kAbsurdValue{
-    {"input/absurd-value", "a sample holds a sentinel or a value far out of line", R"(
+const StepRule kAbsurdValue{{
+                                .id = "input/absurd-value",
+                                .summary = "a sample holds a sentinel or a value far out of line",
+                                .lies_in = LiesIn::kInputs,
+                                .can_give_nan = true,
+                                .can_explode = true,
+                                .explanation = R"(
 -9999, 9.97e36 and the largest float are common codes for "missing", and a wrong
 unit has the same effect. They pass every isfinite check. They overflow at once,
 or give one huge update from which the training never recovers, so the NaN may
@@ -132,7 +145,8 @@ To confirm it, print the range of the sample that the report names, beside that
 of the others.
 
 Turn such codes into missing values and fill them in, or drop the sample.
-)"},
-    check_absurd};
+)",
+                            },
+                            check_absurd};
 
 }  // namespace whynan::rules

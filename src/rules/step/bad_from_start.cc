@@ -4,7 +4,8 @@
 
 #include "evidence/thresholds.h"
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -80,8 +81,13 @@ std::optional<Finding> check_optimizer(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kNonFiniteWeights{
-    {"weights/non-finite", "a parameter or buffer was NaN or infinite before any update", R"(
+const StepRule kNonFiniteWeights{
+    {
+        .id = "weights/non-finite",
+        .summary = "a parameter or buffer was NaN or infinite before any update",
+        .lies_in = LiesIn::kWeights,
+        .can_give_nan = true,
+        .explanation = R"(
 torch.empty, torch.Tensor(n) and Module.to_empty give uninitialised memory,
 which may hold anything and differs from run to run. A checkpoint may have been
 saved after a failure, or cast to float16 with values beyond 65504.
@@ -91,11 +97,17 @@ loading the model.
 
 Initialise every parameter, those of the top module too, or load an earlier
 checkpoint.
-)"},
+)",
+    },
     check_non_finite};
 
-extern const Rule kAbsurdWeights{
-    {"weights/absurd", "a parameter is finite but enormous, and was so from the start", R"(
+const StepRule kAbsurdWeights{
+    {
+        .id = "weights/absurd",
+        .summary = "a parameter is finite but enormous, and was so from the start",
+        .lies_in = LiesIn::kWeights,
+        .can_give_nan = true,
+        .explanation = R"(
 Uninitialised memory often holds finite numbers such as 1e30, and a checkpoint
 from a run that was already diverging does too. The first op that uses them
 overflows.
@@ -104,11 +116,16 @@ To confirm it, print the tensor's largest magnitude just after building or
 loading the model.
 
 Initialise it, or load an earlier checkpoint.
-)"},
+)",
+    },
     check_absurd};
 
-extern const Rule kNonFiniteOptimizer{
-    {"weights/optimizer-state", "the optimizer was resumed with NaN in its state", R"(
+const StepRule kNonFiniteOptimizer{{
+                                       .id = "weights/optimizer-state",
+                                       .summary = "the optimizer was resumed with NaN in its state",
+                                       .lies_in = LiesIn::kWeights,
+                                       .can_give_nan = true,
+                                       .explanation = R"(
 A checkpoint can hold finite weights beside a NaN momentum or second moment. The
 first loss and gradients are then fine, and the first update ruins the weights.
 
@@ -117,7 +134,8 @@ torch.isfinite.
 
 Resume from an earlier checkpoint, or keep the weights and start a fresh
 optimizer.
-)"},
-    check_optimizer};
+)",
+                                   },
+                                   check_optimizer};
 
 }  // namespace whynan::rules

@@ -4,7 +4,8 @@
 #include <cmath>
 
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -38,8 +39,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kCarriedState{
-    {"overflow/carried-state", "a state that is kept between steps grew without bound", R"(
+const StepRule kCarriedState{{
+                                 .id = "overflow/carried-state",
+                                 .summary = "a state that is kept between steps grew without bound",
+                                 .can_give_nan = true,
+                                 .explanation = R"(
 A hidden state that is detached and passed to the next step is multiplied by the
 same gain each time. Once that gain passes 1 the state grows exponentially,
 often unseen behind a tanh, while the weights and the clipped gradients look
@@ -49,7 +53,8 @@ To confirm it, log the largest magnitude of the state at each step.
 
 Constrain the gain (a sigmoid on a decay, a spectral norm), normalise the state,
 or reset it more often.
-)"},
-    check};
+)",
+                             },
+                             check};
 
 }  // namespace whynan::rules

@@ -114,8 +114,9 @@ void add_context(const Inquiry& inquiry, Finding& finding) {
     main.epoch = sighting.epoch;
   }
   main.rank = sighting.rank;
-  if (inquiry.origin && !has_note(finding, "path")) {
-    finding.notes.insert(finding.notes.begin(), {"path", describe_path(inquiry, *inquiry.origin)});
+  if (inquiry.origin && !has_note(finding, labels::kPath)) {
+    finding.notes.insert(finding.notes.begin(),
+                         {labels::kPath, describe_path(inquiry, *inquiry.origin)});
   }
   if (!sighting.error.empty()) finding.facts.emplace_back("error", headline(sighting.error));
   if (inquiry.has_rival_origins) {

@@ -1,4 +1,5 @@
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -19,8 +20,13 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kDegenerateBatch{
-    {"norm/degenerate-batch", "BatchNorm was given a batch of one value per channel", R"(
+const StepRule kDegenerateBatch{
+    {
+        .id = "norm/degenerate-batch",
+        .summary = "BatchNorm was given a batch of one value per channel",
+        .lies_in = LiesIn::kStatistics,
+        .can_give_nan = true,
+        .explanation = R"(
 In training mode BatchNorm measures each channel's variance over the batch,
 which takes at least two values. The last batch of an epoch may hold a single
 sample.
@@ -28,7 +34,8 @@ sample.
 To confirm it, print len(dataset) % batch_size.
 
 Drop the last batch, or use a normalisation that does not depend on the batch.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

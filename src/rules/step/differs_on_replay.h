@@ -3,11 +3,8 @@
 #include <string>
 
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 
 namespace whynan::rules {
-
-RuleText differs_on_replay_text();
 
 // For an op of a capsule that failed at `place`, and is finite on this machine.
 Finding differs_on_replay(const std::string& op, const std::string& place);

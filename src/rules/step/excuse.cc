@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "finding/names.h"
+#include "rules/catalog.h"
 
 namespace whynan::rules {
 namespace {
@@ -34,7 +35,9 @@ void excuse(Finding& finding, Excuse why) {
 
 void withdraw_excuse_of_exception(Finding& finding) {
   if (std::erase(finding.notes, note_for(Excuse::kCaught)) == 0) return;
-  finding.role = kind_of(finding.rule) == "error" ? Role::kSymptom : Role::kCause;
+  const bool names_no_cause =
+      finding.rule->lies_in == LiesIn::kProgram || finding.rule == &kUnexplained;
+  finding.role = names_no_cause ? Role::kSymptom : Role::kCause;
 }
 
 }  // namespace whynan::rules

@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -41,8 +42,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kFullyMaskedRow{
-    {"empty/fully-masked-row", "a softmax or maximum had nothing left to choose from", R"(
+const StepRule kFullyMaskedRow{
+    {
+        .id = "empty/fully-masked-row",
+        .summary = "a softmax or maximum had nothing left to choose from",
+        .explanation = R"(
 A softmax over a row of nothing but -inf is 0 / 0. It happens when a sequence is
 all padding, when left padding meets a causal mask, or when no action is legal.
 The mask itself is harmless in every other row.
@@ -51,7 +55,8 @@ To confirm it, test `mask.all(-1).any()` for the sample that the report names.
 
 Leave one position unmasked, drop empty samples, or mask with a large finite
 number and zero those rows afterwards.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

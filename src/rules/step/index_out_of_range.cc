@@ -1,7 +1,8 @@
 #include <fmt/format.h>
 
 #include "blame/ancestry.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -37,8 +38,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kIndexOutOfRange{
-    {"limit/index-out-of-range", "an id or a position is beyond the end of a table", R"(
+const StepRule kIndexOutOfRange{{
+                                    .id = "limit/index-out-of-range",
+                                    .summary = "an id or a position is beyond the end of a table",
+                                    .lies_in = LiesIn::kLimit,
+                                    .explanation = R"(
 An embedding with N rows takes ids from 0 to N - 1. A token that was added to
 the tokenizer but not to the model, a category that training never saw, or a
 sequence longer than the table of positions falls outside.
@@ -47,7 +51,8 @@ To confirm it, compare the largest id or length in the dataset with the table's
 size.
 
 Enlarge the table, truncate the samples, or map unknown ids to a reserved one.
-)"},
-    check};
+)",
+                                },
+                                check};
 
 }  // namespace whynan::rules

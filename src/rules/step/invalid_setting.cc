@@ -2,7 +2,8 @@
 
 #include <cmath>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -60,8 +61,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kInvalidSetting{
-    {"config/invalid-setting", "a setting has a value that cannot work", R"(
+const StepRule kInvalidSetting{{
+                                   .id = "config/invalid-setting",
+                                   .summary = "a setting has a value that cannot work",
+                                   .lies_in = LiesIn::kConfig,
+                                   .explanation = R"(
 A learning rate that is NaN or negative, a momentum of 1 or more, an eps of 0,
 or a plain Python number that is NaN. Schedules are the usual source: a division
 by 0 warm-up steps, or a linear decay that runs past its end.
@@ -70,7 +74,8 @@ To confirm it, print optimizer.param_groups, or the number, at the step that the
 report names.
 
 Correct the value, or bound the schedule.
-)"},
-    check};
+)",
+                               },
+                               check};
 
 }  // namespace whynan::rules

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "blame/ancestry.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -46,8 +47,9 @@ std::optional<Finding> check_accepted(const Inquiry& inquiry, const AcceptedTarg
   if (!accepted.earlier_step) return finding;
   finding->where.front().step = accepted.earlier_step;
   finding->notes.push_back(
-      {"path", fmt::format("its update at step {} threw the weights off; at step {} {}",
-                           *accepted.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
+      {labels::kPath,
+       fmt::format("its update at step {} threw the weights off; at step {} {}",
+                   *accepted.earlier_step, inquiry.sighting.step, describe_harm(inquiry))});
   if (const Op* op = inquiry.origin_op()) {
     Place first_bad = place_of(inquiry.trace, *op, "the first bad value");
     first_bad.step = inquiry.sighting.step;
@@ -93,15 +95,19 @@ std::optional<Finding> check_alignment(const Inquiry& inquiry) {
       .message = "a transcript does not fit into its frames, so the CTC loss is infinite",
       .where = {place_of(inquiry.trace, *op,
                          fmt::format("at most {} frames", shape.empty() ? 0 : shape.front()))},
-      .notes = {{"why",
+      .notes = {{labels::kWhy,
                  "each symbol takes a frame, and each repeated symbol a blank before it too"}},
       .fixes = {{"Downsample less, or drop the sample. `zero_infinity=True` drops it silently."}}};
 }
 
 }  // namespace
 
-extern const Rule kLabelOutOfRange{
-    {"label/out-of-range", "a target is outside what the loss accepts", R"(
+const StepRule kLabelOutOfRange{{
+                                    .id = "label/out-of-range",
+                                    .summary = "a target is outside what the loss accepts",
+                                    .lies_in = LiesIn::kLabels,
+                                    .can_give_nan = true,
+                                    .explanation = R"(
 With C outputs, class ids run from 0 to C - 1. Ids that start at 1, a 255 or -1
 for "unlabelled", or a rare class that was not counted all fall outside. Binary
 targets must lie from 0 to 1; a loss on logits takes a mask of 0 and 255 without
@@ -111,11 +117,17 @@ To confirm it, print the smallest and largest label of the whole dataset.
 
 Renumber or rescale the labels, set ignore_index, or widen the model's last
 layer.
-)"},
-    check_range};
+)",
+                                },
+                                check_range};
 
-extern const Rule kMaskedTarget{
-    {"label/masked-target", "the right answer is one that the model is forbidden to give", R"(
+const StepRule kMaskedTarget{
+    {
+        .id = "label/masked-target",
+        .summary = "the right answer is one that the model is forbidden to give",
+        .lies_in = LiesIn::kLabels,
+        .can_give_nan = true,
+        .explanation = R"(
 A logit of -inf has probability 0. If it is the target, the loss is infinite.
 The target may be a padding id, or an action or transition that the mask calls
 illegal.
@@ -124,11 +136,16 @@ To confirm it, look up the mask at the target for the sample that the report
 names.
 
 Correct the label or the mask, or ignore those targets.
-)"},
+)",
+    },
     check_masked};
 
-extern const Rule kNoAlignment{
-    {"label/no-alignment", "a CTC target needs more frames than there are", R"(
+const StepRule kNoAlignment{{
+                                .id = "label/no-alignment",
+                                .summary = "a CTC target needs more frames than there are",
+                                .lies_in = LiesIn::kLabels,
+                                .can_give_nan = true,
+                                .explanation = R"(
 CTC needs one frame for each symbol, and one more between each pair of equal
 neighbours. A target can be shorter than the input and still not fit. The loss
 is then infinite and its gradient NaN.
@@ -137,7 +154,8 @@ To confirm it, compare length + repeats with the number of output frames for
 that sample.
 
 Downsample less, or filter such samples out.
-)"},
-    check_alignment};
+)",
+                            },
+                            check_alignment};
 
 }  // namespace whynan::rules

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -59,25 +60,35 @@ std::optional<Finding> check_other(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kUnreadableSample{
-    {"file/unreadable-sample", "the file of a sample is missing, cut short or corrupt", R"(
+const StepRule kUnreadableSample{
+    {
+        .id = "file/unreadable-sample",
+        .summary = "the file of a sample is missing, cut short or corrupt",
+        .lies_in = LiesIn::kFile,
+        .explanation = R"(
 Loading one sample raised an error while its file was being opened or decoded.
 In a DataLoader worker the traceback names neither the sample nor the file.
 
 To confirm it, index the dataset with the sample that the report names.
 
 Fetch or write the file again, or remove it from the index.
-)"},
+)",
+    },
     check_file};
 
-extern const Rule kSampleNotLoaded{
-    {"error/sample-not-loaded", "loading or collating a sample raised an error", R"(
+const StepRule kSampleNotLoaded{{
+                                    .id = "error/sample-not-loaded",
+                                    .summary = "loading or collating a sample raised an error",
+                                    .lies_in = LiesIn::kProgram,
+                                    .leaves_job_undone = true,
+                                    .explanation = R"(
 The dataset or the collate function raised an error that has nothing to do with
 a file or with a bad number. whynan loaded the batch again to name the sample
 and the line.
 
 To look into it, index the dataset with that sample, outside the DataLoader.
-)"},
-    check_other};
+)",
+                                },
+                                check_other};
 
 }  // namespace whynan::rules

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -27,8 +28,10 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kMaskLeaks{
-    {"domain/mask-leaks", "an infinity that was meant as a mask got into arithmetic", R"(
+const StepRule kMaskLeaks{{
+                              .id = "domain/mask-leaks",
+                              .summary = "an infinity that was meant as a mask got into arithmetic",
+                              .explanation = R"(
 -inf is a safe mask for a softmax and for nothing else. 0 * -inf is NaN, so an
 entropy or a KL divergence over masked logits is NaN, as is a mask built as (1 -
 keep) * -inf. Label smoothing averages over all classes, masked ones included.
@@ -36,7 +39,8 @@ keep) * -inf. Label smoothing averages over all classes, masked ones included.
 To confirm it, count the infinities that go into the op that the report names.
 
 Select the unmasked elements first, or mask with a large finite number.
-)"},
-    check};
+)",
+                          },
+                          check};
 
 }  // namespace whynan::rules

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -52,9 +53,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kMaskedBranch{
-    {"gradient/masked-branch", "a bad value is masked out of the loss but not out of the gradient",
-     R"(
+const StepRule kMaskedBranch{
+    {
+        .id = "gradient/masked-branch",
+        .summary = "a bad value is masked out of the loss but not out of the gradient",
+        .explanation = R"(
 torch.where, masked_fill, indexing and nanmean drop a NaN from the result, but
 the backward pass still goes through the op that made it. It sends a gradient of
 0 there, and 0 * NaN or 0 * inf is NaN.
@@ -64,7 +67,8 @@ loss is finite.
 
 Make the input safe first: where(ok, f(where(ok, x, 1)), other). For missing
 targets, select the valid ones before any arithmetic.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

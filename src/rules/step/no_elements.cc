@@ -1,5 +1,6 @@
 #include "blame/ancestry.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -57,8 +58,10 @@ std::optional<Finding> check_count(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kNoElements{
-    {"empty/no-elements", "a mean or a spread was taken over too few elements", R"(
+const StepRule kNoElements{{
+                               .id = "empty/no-elements",
+                               .summary = "a mean or a spread was taken over too few elements",
+                               .explanation = R"(
 The mean of nothing is 0 / 0, and the standard deviation of one value divides by
 n - 1 = 0. A mask may select nothing, every target may be the ignored id, or the
 last batch may hold one sample. The gradients often stay finite, so only the
@@ -69,11 +72,14 @@ the report names.
 
 Skip the term when it is empty, divide a sum by max(count, 1), or filter such
 samples out.
-)"},
-    check_elements};
+)",
+                           },
+                           check_elements};
 
-extern const Rule kZeroCount{
-    {"empty/zero-count", "a hand-written average divided by a count of zero", R"(
+const StepRule kZeroCount{{
+                              .id = "empty/zero-count",
+                              .summary = "a hand-written average divided by a count of zero",
+                              .explanation = R"(
 A masked mean such as (x * mask).sum() / mask.sum() is 0 / 0 when the mask is
 empty. So is a Dice score for a class that is absent, or a mean over the
 neighbours of a node that has none.
@@ -82,7 +88,8 @@ To confirm it, print the smallest count for the sample or batch that the report
 names.
 
 Divide by count.clamp(min=1), add a smoothing term, or skip what is empty.
-)"},
-    check_count};
+)",
+                          },
+                          check_count};
 
 }  // namespace whynan::rules

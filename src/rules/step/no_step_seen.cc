@@ -7,32 +7,10 @@
 #include <set>
 #include <string>
 
+#include "rules/catalog.h"
+
 namespace whynan::rules {
 namespace {
-
-constexpr RuleText kText{
-    .id = "error/no-step-seen",
-    .summary = "nothing was seen to train or evaluate, so nothing was checked",
-    .explanation =
-        R"(The code ran to its end, but whynan saw neither a training step nor an
-evaluation batch. That says nothing about the model, so the verdict is
-`incomplete`.
-
-The usual reasons:
-- The code imports neither PyTorch nor TensorFlow, or trains with JAX, which
-  whynan does not watch. Keras is watched on its TensorFlow and PyTorch back
-  ends.
-- It left before its first batch: an empty data set, a finished checkpoint.
-- whynan did not reach the process that trains. It gets there through
-  PYTHONPATH, which `python -I`, `-S` and `-E` ignore, and which a shell script,
-  `env -i`, `sudo`, a container or a job scheduler may replace or drop.
-- The training runs in another Python, which cannot import whynan.
-
-To confirm, start the training script itself: `whynan run train.py`.
-
-To fix it, install whynan into the Python that trains, keep the old value when
-you set the path (`PYTHONPATH=src:$PYTHONPATH`), or put `with whynan.watch():`
-around the training loop.)"};
 
 struct Reason {
   std::string why;
@@ -91,18 +69,44 @@ Reason likeliest_reason(std::span<const Process> processes) {
 
 }  // namespace
 
-RuleText no_step_seen_text() { return kText; }
-
 Finding no_step_seen(std::span<const Process> processes) {
-  Finding finding{.rule = std::string(kText.id),
+  Finding finding{.rule = &kNoStepSeen,
                   .role = Role::kSymptom,
                   .confidence = Confidence::kProven,
                   .message = "no training step or evaluation batch was seen"};
   Reason reason = likeliest_reason(processes);
-  finding.notes.push_back({"why", std::move(reason.why)});
+  finding.notes.push_back({labels::kWhy, std::move(reason.why)});
   if (!reason.fix.empty()) finding.fixes.push_back({std::move(reason.fix)});
   finding.facts.emplace_back("python_processes", static_cast<std::int64_t>(processes.size()));
   return finding;
 }
+
+const Rule kNoStepSeen{
+    .id = "error/no-step-seen",
+    .summary = "nothing was seen to train or evaluate, so nothing was checked",
+    .lies_in = LiesIn::kProgram,
+    .leaves_job_undone = true,
+    .explanation = R"(
+The code ran to its end, but whynan saw neither a training step nor an
+evaluation batch. That says nothing about the model, so the verdict is
+`incomplete`.
+
+The usual reasons:
+- The code imports neither PyTorch nor TensorFlow, or trains with JAX, which
+  whynan does not watch. Keras is watched on its TensorFlow and PyTorch back
+  ends.
+- It left before its first batch: an empty data set, a finished checkpoint.
+- whynan did not reach the process that trains. It gets there through
+  PYTHONPATH, which `python -I`, `-S` and `-E` ignore, and which a shell script,
+  `env -i`, `sudo`, a container or a job scheduler may replace or drop.
+- The training runs in another Python, which cannot import whynan.
+
+To confirm, start the training script itself: `whynan run train.py`.
+
+To fix it, install whynan into the Python that trains, keep the old value when
+you set the path (`PYTHONPATH=src:$PYTHONPATH`), or put `with whynan.watch():`
+around the training loop.
+)",
+};
 
 }  // namespace whynan::rules

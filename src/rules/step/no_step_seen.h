@@ -3,12 +3,9 @@
 #include <span>
 
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 #include "rules/step/process.h"
 
 namespace whynan::rules {
-
-RuleText no_step_seen_text();
 
 // For code that ended well while nothing was seen to train or evaluate. Says why that may be.
 Finding no_step_seen(std::span<const Process> processes);

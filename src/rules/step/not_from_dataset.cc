@@ -1,8 +1,9 @@
 #include <fmt/format.h>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
 #include "rules/step/data_place.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -55,9 +56,12 @@ std::optional<Finding> check_differs(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kChangedAfterLoading{
-    {"transform/changed-after-loading",
-     "a batch left the loader clean and was spoiled on its way to the model", R"(
+const StepRule kChangedAfterLoading{
+    {
+        .id = "transform/changed-after-loading",
+        .summary = "a batch left the loader clean and was spoiled on its way to the model",
+        .lies_in = LiesIn::kTransform,
+        .explanation = R"(
 whynan checks each batch as the loader makes it. This one was finite then, and
 bad when the step used it, and no torch op in between explains that. Something
 wrote to its memory: NumPy code on a view of it, a dataset that refills one
@@ -67,11 +71,16 @@ To confirm it, call whynan.stats on the batch at the top of the loop and again
 before the model.
 
 Copy the batch before changing it, and give each batch memory of its own.
-)"},
+)",
+    },
     check_changed};
 
-extern const Rule kSampleDiffers{
-    {"flaky/sample-differs", "a sample was bad in the run and is clean when loaded again", R"(
+const StepRule kSampleDiffers{
+    {
+        .id = "flaky/sample-differs",
+        .summary = "a sample was bad in the run and is clean when loaded again",
+        .lies_in = LiesIn::kMachine,
+        .explanation = R"(
 The stored data is fine, so checking the dataset finds nothing. The reader's
 result depends on what it did before: a file position that is wrong for one
 order of indices, a handle that forked workers share, an uninitialised buffer,
@@ -81,7 +90,8 @@ To confirm it, load the samples in the order of the failing epoch, with the same
 number of workers.
 
 Make each read independent: seek every time, and open files in each worker.
-)"},
+)",
+    },
     check_differs};
 
 }  // namespace whynan::rules

@@ -2,7 +2,8 @@
 
 #include "base/text.h"
 #include "blame/ancestry.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -37,8 +38,9 @@ std::optional<Finding> check_negative(const Inquiry& inquiry) {
   const Op* maker = relate_maker(trace, *mechanism.operand, "computed here", finding);
   if (maker && inquiry.is_rounding_residue()) {
     finding.notes.push_back(
-        {"why", fmt::format("two numbers of up to {} cancel, and only rounding error is left",
-                            number(trace.value(maker->inputs.front()).peak()))});
+        {labels::kWhy,
+         fmt::format("two numbers of up to {} cancel, and only rounding error is left",
+                     number(trace.value(maker->inputs.front()).peak()))});
     finding.fixes = {{"Subtract before squaring (`var`, `cdist`), or clamp the difference."}};
   }
   return finding;
@@ -78,8 +80,11 @@ std::optional<Finding> check_outside(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kNegativeArgument{
-    {"domain/negative-argument", "a logarithm, root or power received a negative number", R"(
+const StepRule kNegativeArgument{
+    {
+        .id = "domain/negative-argument",
+        .summary = "a logarithm, root or power received a negative number",
+        .explanation = R"(
 The logarithm, the square root and any fractional power of a negative number are
 NaN. The argument may be an unconstrained output of the model, a width from
 swapped corners, or a difference such as mean(x*x) - mean(x)**2 that rounding
@@ -90,11 +95,14 @@ To confirm it, print the smallest argument at the step that the report names.
 Make the value positive by construction (softplus, exp, a stable formula), or
 correct the data. Clamp only what is negative by rounding, and to a small
 positive bound, since sqrt has no derivative at 0.
-)"},
+)",
+    },
     check_negative};
 
-extern const Rule kOutsideDomain{
-    {"domain/out-of-range", "an op received a finite value that it cannot take", R"(
+const StepRule kOutsideDomain{{
+                                  .id = "domain/out-of-range",
+                                  .summary = "an op received a finite value that it cannot take",
+                                  .explanation = R"(
 acos, asin and atanh take only -1 to 1, and a cosine can pass 1 by rounding. A
 Cholesky factorisation or an inverse needs a regular matrix. Distributions and
 BCELoss check their arguments and raise an error.
@@ -104,7 +112,8 @@ names.
 
 Clamp the argument to just inside the domain, add jitter to the diagonal, or
 give the value a floor.
-)"},
-    check_outside};
+)",
+                              },
+                              check_outside};
 
 }  // namespace whynan::rules

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -117,15 +118,19 @@ std::optional<Finding> check_poisoned(const Inquiry& inquiry) {
       .message = fmt::format("this step spoiled the running statistics, starting with `{}`",
                              inquiry.sighting.tensor),
       .where = {{.phase = Phase::kForward, .tensor = inquiry.sighting.tensor}},
-      .notes = {{"path",
+      .notes = {{labels::kPath,
                  "the forward pass writes them, so skipping the update would not have saved "
                  "them; every later evaluation would be wrong"}}};
 }
 
 }  // namespace
 
-extern const Rule kFrozenStatistics{
-    {"norm/frozen-statistics", "BatchNorm is frozen at its initial statistics", R"(
+const StepRule kFrozenStatistics{{
+                                     .id = "norm/frozen-statistics",
+                                     .summary = "BatchNorm is frozen at its initial statistics",
+                                     .lies_in = LiesIn::kStatistics,
+                                     .can_give_nan = true,
+                                     .explanation = R"(
 Freezing BatchNorm is meant for pretrained weights. On a fresh network the
 frozen mean is 0 and the variance 1, so the layers pass everything through,
 activations grow with depth, and a learning rate that suits a normalised network
@@ -136,11 +141,17 @@ To confirm it, print running_mean and running_var of any layer, and its
 
 Call model.train() on those layers, or check that the pretrained weights really
 were loaded.
-)"},
-    check_frozen};
+)",
+                                 },
+                                 check_frozen};
 
-extern const Rule kStaleStatistics{
-    {"norm/stale-statistics", "running statistics do not fit the data that they normalise", R"(
+const StepRule kStaleStatistics{
+    {
+        .id = "norm/stale-statistics",
+        .summary = "running statistics do not fit the data that they normalise",
+        .lies_in = LiesIn::kStatistics,
+        .can_give_nan = true,
+        .explanation = R"(
 In evaluation mode BatchNorm divides by the variance that it saw in training. A
 channel that was constant there has a variance near 0, so any other value is
 multiplied by up to 1 / sqrt(eps), and a later op overflows. Training looks
@@ -151,11 +162,17 @@ mode.
 
 Measure the statistics again on representative data, drop constant features, or
 raise eps.
-)"},
+)",
+    },
     check_stale};
 
-extern const Rule kNonFiniteStatistics{
-    {"norm/non-finite-statistics", "running statistics were NaN or infinite from the start", R"(
+const StepRule kNonFiniteStatistics{
+    {
+        .id = "norm/non-finite-statistics",
+        .summary = "running statistics were NaN or infinite from the start",
+        .lies_in = LiesIn::kStatistics,
+        .can_give_nan = true,
+        .explanation = R"(
 Training mode ignores the running statistics, so a checkpoint in which they are
 NaN trains well and fails at the first evaluation. An average with a NaN stays
 NaN, so they never recover.
@@ -165,11 +182,17 @@ torch.isfinite.
 
 Load an earlier checkpoint, or reset the statistics and run a few hundred
 batches in training mode.
-)"},
+)",
+    },
     check_non_finite};
 
-extern const Rule kPoisonedStatistics{
-    {"norm/poisoned-statistics", "a bad forward pass wrote NaN into running statistics", R"(
+const StepRule kPoisonedStatistics{
+    {
+        .id = "norm/poisoned-statistics",
+        .summary = "a bad forward pass wrote NaN into running statistics",
+        .lies_in = LiesIn::kStatistics,
+        .can_give_nan = true,
+        .explanation = R"(
 BatchNorm updates its running statistics in the forward pass. A loop that skips
 the update when the loss is bad, as GradScaler does, has already lost them:
 training goes on looking healthy, and every evaluation is NaN.
@@ -178,7 +201,8 @@ This is a consequence. The finding before it names where the bad value came
 from.
 
 Mend that cause, or check the batch before the forward pass and not after it.
-)"},
+)",
+    },
     check_poisoned};
 
 }  // namespace whynan::rules

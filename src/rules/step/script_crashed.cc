@@ -5,26 +5,10 @@
 #include <string>
 #include <string_view>
 
+#include "rules/catalog.h"
+
 namespace whynan::rules {
 namespace {
-
-constexpr RuleText kText{
-    .id = "error/script-crashed",
-    .summary = "the script failed, and no numeric cause explains it",
-    .explanation = R"(The script ended with an exception, a non-zero status or a signal, and whynan
-saw no NaN, infinity or bad label that explains it. The verdict is `incomplete`,
-because the steps that would have followed were never checked. `whynan run`
-passes the script's own exit status on.
-
-A job that went on after a bad step gets this finding below that step's cause.
-The verdict is then `failing`, and the exit status 1 unless the step was skipped.
-
-To confirm that the failure is the script's own, run it without whynan: it
-should end in the same way. SIGKILL often means that the machine ran out of
-memory, and SIGSEGV or SIGABRT a fault in native code, which
-`python -X faulthandler` traces.
-
-Fix the error in the script's own traceback, then run it under whynan again.)"};
 
 constexpr std::size_t kLongestMessage = 200;
 
@@ -77,11 +61,9 @@ void add_exception(Finding& finding, const UncaughtException& exception,
 
 }  // namespace
 
-RuleText script_crashed_text() { return kText; }
-
 Finding script_crashed(std::span<const Process> processes, const std::optional<Ending>& ending,
                        std::string seen_before) {
-  Finding finding{.rule = std::string(kText.id),
+  Finding finding{.rule = &kScriptCrashed,
                   .role = Role::kSymptom,
                   .confidence = Confidence::kProven,
                   .message = what_happened(ending)};
@@ -100,5 +82,28 @@ Finding script_crashed(std::span<const Process> processes, const std::optional<E
   }
   return finding;
 }
+
+const Rule kScriptCrashed{
+    .id = "error/script-crashed",
+    .summary = "the script failed, and no numeric cause explains it",
+    .lies_in = LiesIn::kProgram,
+    .leaves_job_undone = true,
+    .explanation = R"(
+The script ended with an exception, a non-zero status or a signal, and whynan
+saw no NaN, infinity or bad label that explains it. The verdict is `incomplete`,
+because the steps that would have followed were never checked. `whynan run`
+passes the script's own exit status on.
+
+A job that went on after a bad step gets this finding below that step's cause.
+The verdict is then `failing`, and the exit status 1 unless the step was skipped.
+
+To confirm that the failure is the script's own, run it without whynan: it
+should end in the same way. SIGKILL often means that the machine ran out of
+memory, and SIGSEGV or SIGABRT a fault in native code, which
+`python -X faulthandler` traces.
+
+Fix the error in the script's own traceback, then run it under whynan again.
+)",
+};
 
 }  // namespace whynan::rules

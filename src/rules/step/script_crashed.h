@@ -5,12 +5,9 @@
 #include <string>
 
 #include "finding/finding.h"
-#include "rules/rule_text.h"
 #include "rules/step/process.h"
 
 namespace whynan::rules {
-
-RuleText script_crashed_text();
 
 // For code that failed in a way that no finding explains. A `watch()` block has no `ending`.
 // `seen_before` says what whynan had seen by then.

@@ -1,7 +1,8 @@
 #include <fmt/format.h>
 
 #include "blame/zero_source.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -68,8 +69,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kSingularGradient{
-    {"gradient/singular", "the forward pass is finite, but a derivative is not", R"(
+const StepRule kSingularGradient{
+    {
+        .id = "gradient/singular",
+        .summary = "the forward pass is finite, but a derivative is not",
+        .explanation = R"(
 sqrt(x) and x ** 0.5 are fine at 0, but their slope there is infinite. The same
 goes for acos at 1, for a hand-written norm or distance between equal points,
 and for eigenvectors of equal eigenvalues. The loss looks healthy, and the next
@@ -81,7 +85,8 @@ names.
 Add an epsilon inside the root, clamp to just inside the domain, or use
 torch.linalg.norm, whose derivative at 0 is defined as 0. Clipping cannot help,
 since a NaN gradient has no norm.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

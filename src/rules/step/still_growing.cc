@@ -8,6 +8,7 @@
 
 #include "blame/growth.h"
 #include "evidence/thresholds.h"
+#include "rules/catalog.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -34,7 +35,7 @@ std::optional<Finding> still_growing(const History& history) {
   const Reading& now = history.readings().back();
   const std::size_t dot = growth->leader.rfind('.');
   Finding finding{
-      .rule = "divergence/weights-blow-up",
+      .rule = &kWeightsBlowUp,
       .role = Role::kWarning,
       .confidence = Confidence::kLikely,
       .message = fmt::format("the weights are blowing up, led by `{}`", growth->leader),

@@ -1,7 +1,8 @@
 #include <fmt/format.h>
 
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -63,8 +64,12 @@ std::optional<Finding> check_result(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kLostEpsilon{
-    {"underflow/lost-epsilon", "an epsilon is too small for the type that it is used in", R"(
+const StepRule kLostEpsilon{
+    {
+        .id = "underflow/lost-epsilon",
+        .summary = "an epsilon is too small for the type that it is used in",
+        .can_give_nan = true,
+        .explanation = R"(
 float16 holds nothing below 6e-8, so the usual 1e-8 and 1e-12 are 0 there. Adam
 on float16 weights loses both its eps and the squared gradient, and divides by 0
 at the first update whatever the learning rate. Next to 1 the gaps are wider
@@ -74,11 +79,15 @@ To confirm it, print torch.tensor(eps, dtype=...) or torch.tensor(1 - eps).
 
 Keep the weights in float32 under autocast, compute that part in float32, or use
 a larger epsilon.
-)"},
+)",
+    },
     check_epsilon};
 
-extern const Rule kRoundsToZero{
-    {"underflow/rounds-to-zero", "a value that matters is too small for its type", R"(
+const StepRule kRoundsToZero{{
+                                 .id = "underflow/rounds-to-zero",
+                                 .summary = "a value that matters is too small for its type",
+                                 .can_give_nan = true,
+                                 .explanation = R"(
 A product of many probabilities, exp of a large negative number, or the square
 of a small float16 is not zero, but the type cannot tell. The log or the
 division that follows then fails.
@@ -86,7 +95,8 @@ division that follows then fails.
 To confirm it, compute the same value in float64 and compare.
 
 Stay in log space (a sum of logs, logsumexp), or use a wider type for that part.
-)"},
-    check_result};
+)",
+                             },
+                             check_result};
 
 }  // namespace whynan::rules

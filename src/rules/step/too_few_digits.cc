@@ -4,7 +4,8 @@
 
 #include "blame/ancestry.h"
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -56,8 +57,11 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kTooFewDigits{
-    {"rounding/too-few-digits", "a 16-bit type rounded different values to the same one", R"(
+const StepRule kTooFewDigits{
+    {
+        .id = "rounding/too-few-digits",
+        .summary = "a 16-bit type rounded different values to the same one",
+        .explanation = R"(
 bfloat16 keeps under three decimal digits and float16 under four. Positions or
 times beyond 256 (2048 in float16) collide, so their difference is 0, and a
 difference of two large sums may come out negative.
@@ -66,7 +70,8 @@ whynan reports this only when the same step is finite with that arithmetic in
 float32.
 
 Keep positions, times and statistics in float32, and cast only the result.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

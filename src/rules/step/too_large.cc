@@ -3,7 +3,8 @@
 #include <cmath>
 
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -55,8 +56,12 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kTooLarge{
-    {"overflow/too-large", "a result is too large for its type, though the weights are healthy", R"(
+const StepRule kTooLarge{
+    {
+        .id = "overflow/too-large",
+        .summary = "a result is too large for its type, though the weights are healthy",
+        .can_give_nan = true,
+        .explanation = R"(
 float16 ends at 65504, which a dot product or a sum easily passes; models
 trained in bfloat16 often do. exp overflows float32 from 88.7 and float16 from
 11.1. The infinity turns into NaN at the next subtraction, normalisation or
@@ -67,7 +72,8 @@ op.
 
 Run that part in float32 or bfloat16, divide before summing, or use the stable
 form of the formula. A lower learning rate does not help.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

@@ -2,8 +2,9 @@
 #include <string>
 
 #include "finding/report.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -24,9 +25,10 @@ std::optional<Finding> check(const Inquiry& inquiry) {
   } else if (handed_in && inquiry.origin && !inquiry.origin->path.empty()) {
     finding.where = {
         place_of(trace, trace.op(inquiry.origin->path.front()), "a bad value enters here")};
-    finding.notes.push_back({"why", handed_in->provenance == Provenance::kCarried
-                                        ? "it was computed in an earlier step"
-                                        : "it was computed by code that could not be recorded"});
+    finding.notes.push_back(
+        {labels::kWhy, handed_in->provenance == Provenance::kCarried
+                           ? "it was computed in an earlier step"
+                           : "it was computed by code that could not be recorded"});
     finding.fixes = {{"Check that value with `whynan.stats` where it is made."}};
   } else if (std::ranges::any_of(trace.gaps, is_about_memory)) {
     finding.fixes = {{"Rerun with more memory to spare, so that the step can be repeated."}};
@@ -40,8 +42,10 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kUnexplained{
-    {kUnexplainedRule, "a step failed, and no cause could be established", R"(
+const StepRule kUnexplained{{
+                                .id = "error/unexplained",
+                                .summary = "a step failed, and no cause could be established",
+                                .explanation = R"(
 A loss, gradient or weight became NaN or infinite, but the step could not be
 repeated faithfully, or the op that made the first bad value fits no known
 cause. The finding says which, and names the earliest place that is known to be
@@ -49,7 +53,8 @@ bad.
 
 Remove what hid the step (compilation, other processes, function transforms) and
 run again, or check the values at that place with whynan.stats.
-)"},
-    check};
+)",
+                            },
+                            check};
 
 }  // namespace whynan::rules

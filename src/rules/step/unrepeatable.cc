@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -18,7 +19,7 @@ std::optional<Finding> check_memory(const Inquiry& inquiry) {
       .confidence = Confidence::kLikely,
       .message = fmt::format("memory from `{}` is read before it is wholly written", op->name),
       .where = {place_of(trace, *op, "holds whatever was there before")},
-      .notes = {{"path",
+      .notes = {{labels::kPath,
                  "the step is finite when that memory holds zeros, and fails when it holds NaN"}},
       .fixes = {{"Allocate it with `zeros`, or write every element before it is read."}}};
   const auto read = std::ranges::find_if(inquiry.origin->path, [&](OpId id) {
@@ -54,8 +55,9 @@ std::optional<Finding> check_result(const Inquiry& inquiry) {
       .confidence = repeats.parting ? Confidence::kProven : Confidence::kPossible,
       .message = "the same step, with the same inputs and random state, gives different results",
       .where = {where_runs_part(inquiry, repeats)},
-      .notes = {{"path", fmt::format("in the run, {}; {} of {} repeats failed",
-                                     describe_harm(inquiry), repeats.failures, repeats.count)}},
+      .notes = {{labels::kPath,
+                 fmt::format("in the run, {}; {} of {} repeats failed", describe_harm(inquiry),
+                             repeats.failures, repeats.count)}},
       .facts = {{"threads", std::int64_t{sighting.threads}}},
       .fixes = {{"Look for state that the step reads and another thread or an earlier call writes, "
                  "and for a random generator of its own. Failing that, try another machine or "
@@ -82,8 +84,11 @@ std::optional<Finding> check_result(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kUninitialisedMemory{
-    {"flaky/uninitialised-memory", "part of an uninitialised tensor is read", R"(
+const StepRule kUninitialisedMemory{{
+                                        .id = "flaky/uninitialised-memory",
+                                        .summary = "part of an uninitialised tensor is read",
+                                        .lies_in = LiesIn::kMachine,
+                                        .explanation = R"(
 torch.empty and its kin return memory as they find it. If a loop leaves some
 rows unwritten, the result depends on what was there: mostly small numbers, now
 and then NaN. Multiplying by a mask of 0 does not remove a NaN.
@@ -92,11 +97,16 @@ To confirm it, call torch.use_deterministic_algorithms(True), which fills such
 memory with NaN; the failure then comes at once, every time.
 
 Allocate with zeros, or write every element.
-)"},
-    check_memory};
+)",
+                                    },
+                                    check_memory};
 
-extern const Rule kResultDiffers{
-    {"flaky/result-differs", "a failing step does not fail the same way when repeated", R"(
+const StepRule kResultDiffers{
+    {
+        .id = "flaky/result-differs",
+        .summary = "a failing step does not fail the same way when repeated",
+        .lies_in = LiesIn::kMachine,
+        .explanation = R"(
 whynan repeated the step with the same inputs, weights and random state, and got
 another result; differences in the last digits do not count. The cause is
 outside the step's arithmetic: a race between threads, a buffer that something
@@ -106,7 +116,8 @@ hardware.
 To confirm it, rerun with OMP_NUM_THREADS=1, then on another machine.
 
 The finding lists the versions and the CPU that a bug report needs.
-)"},
+)",
+    },
     check_result};
 
 }  // namespace whynan::rules

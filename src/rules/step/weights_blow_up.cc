@@ -1,7 +1,8 @@
 #include <fmt/format.h>
 
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -20,13 +21,13 @@ bool is_explained_by_growth(const Inquiry& inquiry, const blame::Growth& growth)
 void add_reasons(const Inquiry& inquiry, const blame::Growth& growth, Finding& finding) {
   if (inquiry.sighting.gradients_never_cleared) {
     finding.notes.push_back(
-        {"why", "the gradients are never cleared, so they add up over all steps"});
+        {labels::kWhy, "the gradients are never cleared, so they add up over all steps"});
     finding.fixes.push_back({"Call `optimizer.zero_grad()` after each update."});
   }
   if (growth.earlier_rate && growth.rate) {
     finding.notes.push_back(
-        {"why", fmt::format("the learning rate had risen from {} to {}",
-                            number(*growth.earlier_rate), number(*growth.rate))});
+        {labels::kWhy, fmt::format("the learning rate had risen from {} to {}",
+                                   number(*growth.earlier_rate), number(*growth.rate))});
     finding.fixes.push_back({"Check the learning-rate schedule and how often it is stepped."});
   }
   const Value* largest = nullptr;
@@ -83,8 +84,13 @@ std::optional<Finding> check(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kWeightsBlowUp{
-    {"divergence/weights-blow-up", "the updates overshoot, and the weights grow without bound", R"(
+const StepRule kWeightsBlowUp{
+    {
+        .id = "divergence/weights-blow-up",
+        .summary = "the updates overshoot, and the weights grow without bound",
+        .lies_in = LiesIn::kUpdates,
+        .can_give_nan = true,
+        .explanation = R"(
 When a step is too long for the curvature, it lands further from the minimum
 than it started, and the next gradient is larger still. The op that finally
 overflows is innocent. Unscaled inputs or targets, a loss that is summed, a
@@ -95,7 +101,8 @@ or rerun with a tenth of the rate.
 
 Lower the rate, standardise the data, warm up, or clip the gradients. One step
 cannot prove a cure, so this finding is never more than likely.
-)"},
+)",
+    },
     check};
 
 }  // namespace whynan::rules

@@ -1,8 +1,9 @@
 #include <fmt/format.h>
 
-#include "rules/rule.h"
+#include "rules/catalog.h"
 #include "rules/step/context.h"
 #include "rules/step/data_place.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -110,8 +111,12 @@ std::optional<Finding> check_in_place(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kNonFiniteOutput{
-    {"transform/non-finite-output", "a transform turned a clean sample into NaN or an infinity", R"(
+const StepRule kNonFiniteOutput{
+    {
+        .id = "transform/non-finite-output",
+        .summary = "a transform turned a clean sample into NaN or an infinity",
+        .lies_in = LiesIn::kTransform,
+        .explanation = R"(
 The stored sample is finite, and preprocessing or augmentation spoils it: a crop
 with no contrast is divided by its range, a gamma is applied to a negative
 pixel, a silent clip goes into a log. With random augmentation it may take many
@@ -121,12 +126,16 @@ whynan loads the batch again with the random state that the worker had, and
 follows the sample line by line.
 
 Guard the line that the report names with an epsilon or a clamp.
-)"},
+)",
+    },
     check_non_finite};
 
-extern const Rule kInvalidOutput{
-    {"transform/invalid-output", "a transform gave a sample an absurd value or an invalid label",
-     R"(
+const StepRule kInvalidOutput{
+    {
+        .id = "transform/invalid-output",
+        .summary = "a transform gave a sample an absurd value or an invalid label",
+        .lies_in = LiesIn::kTransform,
+        .explanation = R"(
 The stored sample is fine, and preprocessing makes it finite but wrong: a
 division by a tiny spread gives 1e8, or interpolating a label map blends the ids
 3 and 255 into 129.
@@ -136,11 +145,15 @@ report names.
 
 Bound the result. Resize label maps with the nearest neighbour, and pad them
 with the ignored id.
-)"},
+)",
+    },
     check_invalid};
 
-extern const Rule kCollation{
-    {"transform/collation", "the collate function spoiled a batch of clean samples", R"(
+const StepRule kCollation{{
+                              .id = "transform/collation",
+                              .summary = "the collate function spoiled a batch of clean samples",
+                              .lies_in = LiesIn::kTransform,
+                              .explanation = R"(
 Every sample is clean when it leaves the dataset. The collate function then pads
 with NaN or an invalid id, leaves part of an empty array unwritten, or divides
 by a statistic of the batch.
@@ -148,12 +161,16 @@ by a statistic of the batch.
 To confirm it, call the collate function on those samples yourself.
 
 Pad with a value that the model and the loss accept, and guard any division.
-)"},
-    check_collation};
+)",
+                          },
+                          check_collation};
 
-extern const Rule kChangesStoredSample{
-    {"transform/changes-stored-sample", "a transform changes the dataset in place at every load",
-     R"(
+const StepRule kChangesStoredSample{
+    {
+        .id = "transform/changes-stored-sample",
+        .summary = "a transform changes the dataset in place at every load",
+        .lies_in = LiesIn::kTransform,
+        .explanation = R"(
 Indexing an array gives a view. `x *= gain` or `x -= mean` on that view changes
 the stored sample, so the transform is applied once more in every epoch until
 the values overflow or leave its domain. Workers that are started afresh for
@@ -163,7 +180,8 @@ To confirm it, load one sample twice and compare the stored array before and
 after.
 
 Copy the sample before changing it.
-)"},
+)",
+    },
     check_in_place};
 
 }  // namespace whynan::rules

@@ -4,7 +4,8 @@
 
 #include "base/text.h"
 #include "numeric/dtype.h"
-#include "rules/rule.h"
+#include "rules/catalog.h"
+#include "rules/step/inquiry.h"
 #include "rules/wording.h"
 
 namespace whynan::rules {
@@ -83,7 +84,10 @@ std::optional<Finding> check_division(const Inquiry& inquiry) {
 
 }  // namespace
 
-extern const Rule kLogOfZero{{"domain/log-of-zero", "a logarithm received an exact zero", R"(
+const StepRule kLogOfZero{{
+                              .id = "domain/log-of-zero",
+                              .summary = "a logarithm received an exact zero",
+                              .explanation = R"(
 log(0) is -inf, and 0 * -inf is NaN, so even a term with weight 0 spoils the
 loss. The zero is often a probability that rounded: in float32 a sigmoid is
 exactly 1 from 17 upwards, and a softmax is exactly 0 once two logits are 104
@@ -95,10 +99,14 @@ report names.
 Work on the logits: log_softmax, logsigmoid and the losses "with logits" never
 form the probability. Where the zero is in the data, add an epsilon or leave
 those elements out first.
-)"},
-                             check_log};
+)",
+                          },
+                          check_log};
 
-extern const Rule kDivisionByZero{{"domain/division-by-zero", "a divisor was exactly zero", R"(
+const StepRule kDivisionByZero{{
+                                   .id = "domain/division-by-zero",
+                                   .summary = "a divisor was exactly zero",
+                                   .explanation = R"(
 x / 0 is infinite and 0 / 0 is NaN. Negative powers and rsqrt divide too. The
 divisor is often the length of a zero vector, or the range or spread of values
 that are all equal.
@@ -108,7 +116,8 @@ the report names.
 
 Clamp the divisor or add an epsilon that its type can hold. If the zero means
 that a sample has no content, leave the sample out.
-)"},
-                                  check_division};
+)",
+                               },
+                               check_division};
 
 }  // namespace whynan::rules

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 #include <unordered_set>
+
 #include "base/text.h"
 
 namespace whynan::rules {

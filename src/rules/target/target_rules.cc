@@ -6,56 +6,12 @@
 #include <span>
 
 #include "base/text.h"
-#include "rules/rule_text.h"
+#include "rules/catalog.h"
 #include "rules/target/cut.h"
 #include "rules/target/equivalents.h"
 
 namespace whynan::rules {
 namespace {
-
-constexpr RuleText kMissingOp{
-    .id = "unsupported/missing-op",
-    .summary = "the deployment target has no such op",
-    .explanation =
-        R"(The runtime or converter that is installed here was asked, and knows nothing of
-this op. Its own error often names only the first such op; whynan lists each,
-with its nodes. Another version, or a library of custom ops, may have it.
-
-To confirm, load the model in the target.
-
-To fix it, do one of these:
-- Cut the graph, where the op belongs to the work before or after the network
-  (decoding, box suppression), and do that work in the application. For a cut at
-  the end, `--output NAME` checks the part that remains.
-- Export the model again with an equivalent that the target has. A newer ONNX
-  opset often has a standard op for what a toolbox exports as its own.
-- Register a kernel for the op with the runtime.)"};
-
-constexpr RuleText kOpForm{
-    .id = "unsupported/op-form",
-    .summary = "the target has the op, but not with these types, attributes or shapes",
-    .explanation =
-        R"(The target knows this op, and refused these nodes. The finding quotes its
-reason. Most often a type has no kernel: a float64 that came from NumPy, or an
-integer or boolean where only floats are implemented.
-
-To confirm, load the model in the target.
-
-To fix it, cast the inputs to a type that the target has, usually float32, or
-change the attribute that its reason names, and export the model again.)"};
-
-constexpr RuleText kModelRejected{
-    .id = "unsupported/model-rejected",
-    .summary = "the target does not accept the model, and no single op is to blame",
-    .explanation =
-        R"(The target failed to load or convert the model, and the failure could not be
-traced to an op. The finding quotes its reason. The usual ones are an opset or
-format version that is newer than the runtime, and a graph that is not valid.
-
-To confirm, load the model in the target. For ONNX, `onnx.checker.check_model`
-tells whether the graph is valid.
-
-To fix it, upgrade the runtime, or export the model for an older opset.)"};
 
 constexpr std::size_t kMostPlaces = 50;
 constexpr std::size_t kMostTensors = 6;
@@ -152,8 +108,7 @@ Finding describe(const TargetSurvey& survey, const Gap& gap) {
                                : fmt::format("for ({}),", fmt::join(node.input_types, ", "));
   const std::string users = counted(count, "node") + (count == 1 ? " uses" : " use");
 
-  Finding finding{.rule = std::string(is_missing ? kMissingOp.id : kOpForm.id),
-                  .confidence = Confidence::kProven};
+  Finding finding{.rule = is_missing ? &kMissingOp : &kOpForm, .confidence = Confidence::kProven};
   finding.message = is_missing ? fmt::format("{} has no {}, which {}", survey.title, op, users)
                                : fmt::format("{} has no {} {} {} {}", survey.title, op, form,
                                              node.input_types.empty() ? "that" : "which", users);
@@ -168,7 +123,7 @@ Finding describe(const TargetSurvey& survey, const Gap& gap) {
 }
 
 Finding rejected(const TargetSurvey& survey) {
-  Finding finding{.rule = std::string(kModelRejected.id),
+  Finding finding{.rule = &kModelRejected,
                   .confidence = Confidence::kProven,
                   .message = fmt::format("{} does not accept the model", survey.title)};
   finding.where.push_back({.file = survey.file});
@@ -178,8 +133,6 @@ Finding rejected(const TargetSurvey& survey) {
 }
 
 }  // namespace
-
-std::vector<RuleText> target_rule_texts() { return {kMissingOp, kOpForm, kModelRejected}; }
 
 ReportData judge_target(const TargetSurvey& survey) {
   ReportData report;
@@ -197,5 +150,55 @@ ReportData judge_target(const TargetSurvey& survey) {
   }
   return report;
 }
+
+const Rule kMissingOp{
+    .id = "unsupported/missing-op",
+    .summary = "the deployment target has no such op",
+    .explanation = R"(
+The runtime or converter that is installed here was asked, and knows nothing of
+this op. Its own error often names only the first such op; whynan lists each,
+with its nodes. Another version, or a library of custom ops, may have it.
+
+To confirm, load the model in the target.
+
+To fix it, do one of these:
+- Cut the graph, where the op belongs to the work before or after the network
+  (decoding, box suppression), and do that work in the application. For a cut at
+  the end, `--output NAME` checks the part that remains.
+- Export the model again with an equivalent that the target has. A newer ONNX
+  opset often has a standard op for what a toolbox exports as its own.
+- Register a kernel for the op with the runtime.
+)",
+};
+
+const Rule kOpForm{
+    .id = "unsupported/op-form",
+    .summary = "the target has the op, but not with these types, attributes or shapes",
+    .explanation = R"(
+The target knows this op, and refused these nodes. The finding quotes its
+reason. Most often a type has no kernel: a float64 that came from NumPy, or an
+integer or boolean where only floats are implemented.
+
+To confirm, load the model in the target.
+
+To fix it, cast the inputs to a type that the target has, usually float32, or
+change the attribute that its reason names, and export the model again.
+)",
+};
+
+const Rule kModelRejected{
+    .id = "unsupported/model-rejected",
+    .summary = "the target does not accept the model, and no single op is to blame",
+    .explanation = R"(
+The target failed to load or convert the model, and the failure could not be
+traced to an op. The finding quotes its reason. The usual ones are an opset or
+format version that is newer than the runtime, and a graph that is not valid.
+
+To confirm, load the model in the target. For ONNX, `onnx.checker.check_model`
+tells whether the graph is valid.
+
+To fix it, upgrade the runtime, or export the model for an older opset.
+)",
+};
 
 }  // namespace whynan::rules

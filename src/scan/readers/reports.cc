@@ -7,6 +7,7 @@
 #include "capsule/file.h"
 #include "output/marks.h"
 #include "report/json.h"
+#include "rules/catalog.h"
 #include "scan/discover.h"
 
 namespace whynan::scan {
@@ -28,7 +29,7 @@ void read_capsule(const Input& input, Results& results) {
 bool is_json_report(const Input& input) { return output::is_json_report(input.text); }
 
 void read_json_report(const Input& input, Results& results) try {
-  ReportData report = report::from_json(io::read_all(*input.open_text()));
+  ReportData report = report::from_json(io::read_all(*input.open_text()), rules::rule_with_id);
   results.recalled = std::move(report.findings);
   // What an earlier check left out says nothing about the folder that its report lies in.
   if (input.is_named || !report.files) results.skipped = std::move(report.skipped);

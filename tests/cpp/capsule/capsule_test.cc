@@ -10,6 +10,7 @@
 #include "io/read_error.h"
 #include "report/json.h"
 #include "report/terminal.h"
+#include "rules/catalog.h"
 #include "scan_support.h"
 
 namespace whynan::capsule {
@@ -36,7 +37,8 @@ Trace log_of_zero() {
 Capsule example() {
   const Trace trace = log_of_zero();
   Capsule capsule{
-      .report = {.findings = {{.rule = "domain/log-of-zero", .message = "a zero"}}},
+      .report = {.findings = {{.rule = rules::rule_with_id("domain/log-of-zero"),
+                               .message = "a zero"}}},
       .framework = "torch",
       .environment = {{"torch", "2.13.0"}},
       .tensors = {{"value0", {DType::kF16, {2, 1}, "abcd"}}, {"none", {DType::kBool, {0}, ""}}}};

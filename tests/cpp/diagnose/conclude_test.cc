@@ -6,6 +6,7 @@
 #include "diagnose/causes.h"
 #include "diagnose/merge.h"
 #include "report/terminal.h"
+#include "rules/catalog.h"
 
 namespace whynan::diagnose {
 namespace {
@@ -17,7 +18,8 @@ using ::testing::IsEmpty;
 using ::testing::Not;
 
 Finding found(const char* rule, Role role, std::int64_t step = 0, Phase phase = Phase::kLoss) {
-  return {.rule = rule, .role = role, .where = {{.step = step, .phase = phase}}};
+  return {
+      .rule = rules::rule_with_id(rule), .role = role, .where = {{.step = step, .phase = phase}}};
 }
 
 Process trainer(std::int64_t rank, std::vector<Finding> findings = {}) {
@@ -35,12 +37,13 @@ ReportData run_of(const std::vector<Process>& processes, const Ending& ending = 
 
 std::vector<std::string> rules_of(const ReportData& report) {
   std::vector<std::string> rules(report.findings.size());
-  std::ranges::transform(report.findings, rules.begin(), &Finding::rule);
+  std::ranges::transform(report.findings, rules.begin(),
+                         [](const Finding& finding) { return std::string(finding.rule->id); });
   return rules;
 }
 
 TEST(Verdict, FollowsTheWorstOfFindingsAndSkips) {
-  const Finding crash = found("error/x", Role::kSymptom);
+  const Finding crash = found("error/sample-not-loaded", Role::kSymptom);
   EXPECT_EQ(verdict_of({.findings = {found("a/x", Role::kWarning)}}), Verdict::kHealthy);
   EXPECT_EQ(verdict_of({.skipped = {{"a", "b", false}}}), Verdict::kHealthy);
   EXPECT_EQ(verdict_of({.skipped = {{"a", "b", true}}}), Verdict::kIncomplete);
@@ -159,8 +162,9 @@ TEST(Conclude, WhatWasNotWatchedBarsHealthy) {
 }
 
 TEST(Conclude, AStopWithoutAKnownCauseIsNotCalledACrash) {
-  const ReportData report = run_of({trainer(0, {found("error/x", Role::kSymptom)})}, {.status = 1});
-  EXPECT_THAT(rules_of(report), ElementsAre("error/x"));
+  const ReportData report =
+      run_of({trainer(0, {found("error/sample-not-loaded", Role::kSymptom)})}, {.status = 1});
+  EXPECT_THAT(rules_of(report), ElementsAre("error/sample-not-loaded"));
 }
 
 TEST(Conclude, ACrashNamesTheFirstWorkerToFailRatherThanItsLauncher) {

@@ -134,7 +134,7 @@ TEST_F(Investigate, WhenAllRepeatsAgreeALandmarkShowsWhereTheRunParted) {
   step.landmarks = {{{"model.py", 5}, "encoder", good, good},
                     {{"model.py", 6}, "decoder", bad, good}};
   const Finding finding = finding_of(always(step));
-  EXPECT_EQ(finding.rule, "flaky/result-differs");
+  EXPECT_EQ(finding.rule->id, "flaky/result-differs");
   EXPECT_EQ(finding.where.at(0).module, "decoder");
 }
 
@@ -142,7 +142,7 @@ TEST_F(Investigate, ARepeatWithGapsIsNoGroundToCallTheStepFlaky) {
   Trace step = healthy_step();
   step.gaps = {"a compiled module ran without compilation"};
   const Finding finding = finding_of(always(step));
-  EXPECT_EQ(finding.rule, "error/unexplained");
+  EXPECT_EQ(finding.rule->id, "error/unexplained");
   EXPECT_TRUE(has_note(finding, "limit"));
 }
 
@@ -234,12 +234,12 @@ TEST_F(Investigate, AnOutlierIsBlamedOnlyWhenTheStepIsFiniteWithoutIt) {
   const Trace step = step_with(-1, {1, 2, -9999, 3});
   const Finding finding = finding_of(
       [&](const Experiment& experiment) { return keeps(experiment, 2) ? step : healthy_step(); });
-  EXPECT_EQ(finding.rule, "input/absurd-value");
+  EXPECT_EQ(finding.rule->id, "input/absurd-value");
   EXPECT_EQ(finding.confidence, Confidence::kProven);
   EXPECT_EQ(finding.where.at(0).field, "x");
   EXPECT_EQ(sample_of(finding), 102);
   EXPECT_EQ(fact<double>(finding, "value"), -9999);
-  EXPECT_EQ(finding_of(always(step)).rule, "domain/negative-argument");
+  EXPECT_EQ(finding_of(always(step)).rule->id, "domain/negative-argument");
 }
 
 TEST_F(Investigate, ADivergenceIsPutDownToASampleOnlyIfTheStepThatBeganItHadAnOutlier) {
@@ -249,12 +249,12 @@ TEST_F(Investigate, ADivergenceIsPutDownToASampleOnlyIfTheStepThatBeganItHadAnOu
     return experiment.action == Action::kRevisit ? step_with(1, earlier_data) : failing_step();
   };
   const Finding divergence = finding_of(script);
-  EXPECT_EQ(divergence.rule, "divergence/weights-blow-up");
+  EXPECT_EQ(divergence.rule->id, "divergence/weights-blow-up");
   EXPECT_EQ(sample_of(divergence), -1);
 
   earlier_data[1] = 1e9;
   const Finding outlier = finding_of(script);
-  EXPECT_EQ(outlier.rule, "input/absurd-value");
+  EXPECT_EQ(outlier.rule->id, "input/absurd-value");
   EXPECT_EQ(sample_of(outlier), 101);
   EXPECT_EQ(outlier.where.at(0).step, history.upset_step());
 }
@@ -295,13 +295,13 @@ class Reload : public Investigate {
 
 TEST_F(Reload, AStoredNanLeadsToItsFile) {
   const Finding finding = finding_after(load(kNan, kNan, kNan));
-  EXPECT_EQ(finding.rule, "input/non-finite");
+  EXPECT_EQ(finding.rule->id, "input/non-finite");
   EXPECT_EQ(finding.where.back().file, "101.npy");
 }
 
 TEST_F(Reload, ATransformThatSpoilsACleanSampleIsNamed) {
   const Finding finding = finding_after(load(5, kNan, kNan));
-  EXPECT_EQ(finding.rule, "transform/non-finite-output");
+  EXPECT_EQ(finding.rule->id, "transform/non-finite-output");
   EXPECT_EQ(finding.confidence, Confidence::kProven);
   EXPECT_EQ(finding.where.at(0).transform, "Rescale");
   EXPECT_EQ(finding.where.at(0).line, 2);
@@ -311,7 +311,7 @@ TEST_F(Reload, ATransformThatSpoilsACleanSampleIsNamed) {
 
 TEST_F(Reload, CollationThatSpoilsCleanSamplesIsNamed) {
   const Finding finding = finding_after(load(5, 1, kNan));
-  EXPECT_EQ(finding.rule, "transform/collation");
+  EXPECT_EQ(finding.rule->id, "transform/collation");
   EXPECT_EQ(finding.where.at(0).line, 3);
 }
 
@@ -319,21 +319,21 @@ TEST_F(Reload, ATransformThatWritesToTheDatasetIsNamed) {
   TraceBuilder reload = load(kNan, kNan, kNan);
   reload.trace.ops[1].writes_stored = true;
   const Finding finding = finding_after(reload);
-  EXPECT_EQ(finding.rule, "transform/changes-stored-sample");
+  EXPECT_EQ(finding.rule->id, "transform/changes-stored-sample");
   EXPECT_EQ(finding.where.at(0).transform, "Rescale");
 }
 
 TEST_F(Reload, ASampleThatComesBackCleanWasReadWronglyOrChangedLater) {
-  EXPECT_EQ(finding_after(load(5, 1, 1)).rule, "flaky/sample-differs");
+  EXPECT_EQ(finding_after(load(5, 1, 1)).rule->id, "flaky/sample-differs");
   finite_when_loaded = true;
-  EXPECT_EQ(finding_after(load(5, 1, 1)).rule, "transform/changed-after-loading");
+  EXPECT_EQ(finding_after(load(5, 1, 1)).rule->id, "transform/changed-after-loading");
 }
 
 TEST_F(Reload, ASampleThatIsCleanOnItsOwnIsNotBadData) {
   const Finding finding = finding_after([](const Experiment& experiment) {
     return (experiment.rows.empty() ? load(kNan, kNan, kNan) : load(5, 1, 1)).trace;
   });
-  EXPECT_EQ(finding.rule, "flaky/sample-differs");
+  EXPECT_EQ(finding.rule->id, "flaky/sample-differs");
 }
 
 TEST_F(Reload, OtherDrawsAreTriedWhenTheRandomStateWasNotRestored) {
@@ -342,7 +342,7 @@ TEST_F(Reload, OtherDrawsAreTriedWhenTheRandomStateWasNotRestored) {
     trace.changed_rows = {0, 1};
     return trace;
   });
-  EXPECT_EQ(finding.rule, "transform/non-finite-output");
+  EXPECT_EQ(finding.rule->id, "transform/non-finite-output");
   EXPECT_EQ(finding.confidence, Confidence::kLikely);
 }
 
@@ -350,7 +350,7 @@ TEST_F(Reload, WhatAProgramDealtWithIsFollowedAsFarAndIsAWarning) {
   sighting.excuse = Excuse::kMended;
   const Finding finding = finding_after(load(5, kNan, kNan));
   EXPECT_EQ(finding.role, Role::kWarning);
-  EXPECT_EQ(finding.rule, "transform/non-finite-output");
+  EXPECT_EQ(finding.rule->id, "transform/non-finite-output");
 }
 
 TEST_F(Reload, AnInvalidLabelIsFollowedToTheTransformThatMadeIt) {
@@ -386,7 +386,7 @@ TEST_F(Reload, TooManyPositionsAreFollowedToTheLongSample) {
   const Finding finding = finding_of([&](const Experiment& experiment) {
     return experiment.action == Action::kReload ? reload.trace : step.trace;
   });
-  EXPECT_EQ(finding.rule, "limit/index-out-of-range");
+  EXPECT_EQ(finding.rule->id, "limit/index-out-of-range");
   EXPECT_EQ(sample_of(finding), 101);
 }
 
@@ -401,12 +401,12 @@ TEST_F(Reload, ALoadingErrorBlamesTheFileUnlessItIsAMistakeInTheCode) {
     return finding_of(always(b.trace));
   };
   const Finding damaged = fail_with("OSError: image file is truncated");
-  EXPECT_EQ(damaged.rule, "file/unreadable-sample");
+  EXPECT_EQ(damaged.rule->id, "file/unreadable-sample");
   EXPECT_EQ(damaged.where.back().file, "101.jpg");
   EXPECT_EQ(sample_of(damaged), 101);
 
   const Finding mistake = fail_with("TypeError: resize() takes 1 argument");
-  EXPECT_EQ(mistake.rule, "error/sample-not-loaded");
+  EXPECT_EQ(mistake.rule->id, "error/sample-not-loaded");
   EXPECT_EQ(sample_of(mistake), 101);
 
   EXPECT_TRUE(findings_of(always(load(5, 1, 1).trace)).empty());

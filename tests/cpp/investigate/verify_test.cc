@@ -11,6 +11,7 @@
 #include "investigate/investigate.h"
 #include "investigate/remedies.h"
 #include "investigate/stable_forms.h"
+#include "rules/catalog.h"
 #include "rules/finding_support.h"
 
 namespace whynan::test {
@@ -212,12 +213,12 @@ TEST_F(Verify, OneStepProvesNothingAboutADivergenceOrAFlakyResult) {
   const ValueId weight = b.weight("fc.weight", {1e30});
   step = b.ending_in({b.op("mul", {weight, weight}, {kInf})});
   history = diverging_history();
-  EXPECT_EQ(finding().rule, "divergence/weights-blow-up");
+  EXPECT_EQ(finding().rule->id, "divergence/weights-blow-up");
   EXPECT_THAT(attempts, IsEmpty());
 
   step = b.ending_in({weight});
   history = {};
-  EXPECT_EQ(finding().rule, "flaky/result-differs");
+  EXPECT_EQ(finding().rule->id, "flaky/result-differs");
   EXPECT_THAT(attempts, IsEmpty());
 }
 
@@ -232,7 +233,7 @@ TEST(Remedies, ASampleIsLeftOutOnlyWhenItIsAtFault) {
   const auto provable_drops = [&](const std::string& rule, const std::vector<int>& rows) {
     inquiry.samples = blame::Rows{0, rows, true};
     std::vector<std::string> actions;
-    for (const Remedy& remedy : remedies_for(rule, inquiry)) {
+    for (const Remedy& remedy : remedies_for(rules::rule_with_id(rule), inquiry)) {
       if (!remedy.experiment.rows.empty() && remedy.objection.empty()) {
         actions.push_back(remedy.action);
       }

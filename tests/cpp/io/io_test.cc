@@ -10,6 +10,7 @@
 #include "io/read_error.h"
 #include "io/text.h"
 #include "report/json.h"
+#include "rules/catalog.h"
 #include "scan_support.h"
 
 namespace whynan::io {
@@ -128,7 +129,7 @@ TEST(Tally, GivesTheSameInAnyOrderAndSplit) {
     std::ranges::shuffle(records, random);
     std::vector<Tally> parts(1 + round);
     for (const int record : records) {
-      parts[random() % parts.size()].add({.rule = "label/x",
+      parts[random() % parts.size()].add({.rule = rules::rule_with_id("label/x"),
                                           .message = std::to_string(record),
                                           .where = {{.file = "a", .record = record}}});
     }

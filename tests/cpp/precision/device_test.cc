@@ -15,7 +15,7 @@ ReportData report_on_output(double error) {
 TEST(Device, AWrongOutputThatNoNodeExplainsIsASymptom) {
   const ReportData report = report_on_output(0.5);
   ASSERT_EQ(report.findings.size(), 1U);
-  EXPECT_EQ(report.findings[0].rule, "mismatch/output-differs");
+  EXPECT_EQ(report.findings[0].rule->id, "mismatch/output-differs");
   EXPECT_EQ(report.findings[0].role, Role::kSymptom);
   EXPECT_EQ(report.findings[0].where.at(0).tensor, "y");
   EXPECT_TRUE(report_on_output(1e-4).findings.empty());

@@ -85,7 +85,7 @@ TEST(Examine, BlamesOnlyWhatPassesTheRange) {
   LogOfExp overflows(12);
   const ReportData report = examine(overflows, {});
   ASSERT_EQ(report.findings.size(), 1U);
-  EXPECT_EQ(report.findings[0].rule, "overflow/too-large");
+  EXPECT_EQ(report.findings[0].rule->id, "overflow/too-large");
   EXPECT_EQ(report.findings[0].where[0].node, "exp");
 }
 

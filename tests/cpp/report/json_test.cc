@@ -12,6 +12,7 @@
 
 #include "report/terminal.h"
 #include "report/text.h"
+#include "rules/catalog.h"
 
 namespace whynan::report {
 namespace {
@@ -102,7 +103,7 @@ class RandomReports {
 
   Finding finding() {
     int facts = 0;
-    return {.rule = "domain/" + text(),
+    return {.rule = rules::rule_with_id("domain/" + text()),
             .role = static_cast<Role>(below(3)),
             .confidence = static_cast<Confidence>(below(3)),
             .message = text(),
@@ -130,7 +131,7 @@ bool is_same(const Finding& left, const Finding& right) {
   const auto same_fact = [](const auto& a, const auto& b) {
     return a.first == b.first && is_same(a.second, b.second);
   };
-  return left.rule == right.rule && left.role == right.role &&
+  return left.rule->id == right.rule->id && left.role == right.role &&
          left.confidence == right.confidence && left.message == right.message &&
          left.where == right.where && left.notes == right.notes &&
          std::ranges::equal(left.fixes, right.fixes, same_fix) &&
@@ -141,7 +142,7 @@ TEST(Json, AnyReportSurvivesARoundTrip) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     const ReportData report = RandomReports(seed, false).report();
-    const ReportData read = from_json(to_json(report));
+    const ReportData read = from_json(to_json(report), rules::rule_with_id);
     EXPECT_EQ(read.steps, report.steps);
     EXPECT_EQ(read.evaluation_batches, report.evaluation_batches);
     EXPECT_EQ(read.script_exit, report.script_exit);
@@ -162,7 +163,7 @@ TEST(Json, AnyBytesGiveStableJsonAndSafeTerminalText) {
     SCOPED_TRACE(seed);
     const ReportData report = RandomReports(seed, true).report();
     const std::string json = to_json(report);
-    EXPECT_EQ(to_json(from_json(json)), json);
+    EXPECT_EQ(to_json(from_json(json, rules::rule_with_id)), json);
     const std::string text = to_terminal(report, false);
     EXPECT_EQ(valid_utf8(text), text);
     EXPECT_EQ(text.find_first_of("\x1b\r\t\b"), std::string::npos);
@@ -170,38 +171,43 @@ TEST(Json, AnyBytesGiveStableJsonAndSafeTerminalText) {
 }
 
 TEST(Json, NonFiniteNumbersAreStrings) {
-  const Finding finding{.facts = {{"a", std::nan("")}, {"b", kInfinity}, {"c", -kInfinity}}};
+  const Finding finding{.rule = &rules::kLogOfZero,
+                        .facts = {{"a", std::nan("")}, {"b", kInfinity}, {"c", -kInfinity}}};
   EXPECT_THAT(
       to_json({.findings = {finding}}),
       AllOf(HasSubstr(R"("a": "nan")"), HasSubstr(R"("b": "inf")"), HasSubstr(R"("c": "-inf")")));
 }
 
 TEST(Json, UnknownKeysOfAPlaceAreLeftOutAndZeroIsKept) {
-  const Finding finding{.where = {{.step = 0, .phase = Phase::kData}}};
+  const Finding finding{.rule = &rules::kLogOfZero, .where = {{.step = 0, .phase = Phase::kData}}};
   EXPECT_THAT(to_json({.findings = {finding}}),
               AllOf(HasSubstr(R"("step": 0)"), HasSubstr(R"("phase": "data")"),
                     Not(HasSubstr("file")), Not(HasSubstr("epoch"))));
 }
 
 TEST(Json, AMarkStaysOnItsTextWhenInvalidBytesAreReplaced) {
-  const Finding finding{.where = {{.excerpt = Excerpt{"\xff\xfe log(x)", 3, 6}}}};
-  const ReportData read = from_json(to_json({.findings = {finding}}));
+  const Finding finding{.rule = &rules::kLogOfZero,
+                        .where = {{.excerpt = Excerpt{"\xff\xfe log(x)", 3, 6}}}};
+  const ReportData read = from_json(to_json({.findings = {finding}}), rules::rule_with_id);
   const Excerpt excerpt = read.findings.at(0).where.at(0).excerpt.value_or(Excerpt{});
   EXPECT_EQ(excerpt.text.substr(excerpt.begin, excerpt.end - excerpt.begin), "log");
 }
 
 TEST(Json, EveryTruncationIsRefused) {
-  const std::string json = to_json({.findings = {{.rule = "a/b", .where = {{.line = 3}}}}});
+  const std::string json =
+      to_json({.findings = {{.rule = rules::rule_with_id("a/b"), .where = {{.line = 3}}}}});
   for (std::size_t size = 0; size + 1 < json.size(); ++size) {
-    EXPECT_THROW(from_json(json.substr(0, size)), std::invalid_argument) << size;
+    EXPECT_THROW(from_json(json.substr(0, size), rules::rule_with_id), std::invalid_argument)
+        << size;
   }
 }
 
 TEST(Json, AnErrorNamesThePlace) {
   const auto reading_with = [](const std::string& from, const std::string& to) {
-    std::string json = to_json({.findings = {{.rule = "a/b", .where = {{.line = 3}}}}});
+    std::string json =
+        to_json({.findings = {{.rule = rules::rule_with_id("a/b"), .where = {{.line = 3}}}}});
     json.replace(json.find(from), from.size(), to);
-    return [json] { from_json(json); };
+    return [json] { from_json(json, rules::rule_with_id); };
   };
   const auto is_refused = [](const char* message) {
     return ThrowsMessage<std::invalid_argument>(HasSubstr(message));

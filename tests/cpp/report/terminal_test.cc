@@ -7,6 +7,7 @@
 
 #include "report/quote.h"
 #include "report/text.h"
+#include "rules/catalog.h"
 
 namespace whynan::report {
 namespace {
@@ -34,7 +35,7 @@ int widest_line(const std::string& text) {
 
 Finding log_of_zero() {
   return {
-      .rule = "domain/log-of-zero",
+      .rule = rules::rule_with_id("domain/log-of-zero"),
       .confidence = Confidence::kProven,
       .message = "`log` received an exact zero",
       .where = {{.file = "train.py",
@@ -117,7 +118,8 @@ TEST(Terminal, WhatWasNotCheckedComesBeforeWhatWasOnlyOpaque) {
 
 TEST(Terminal, ALineWithTwoPlacesIsQuotedOnceAndAGapIsShown) {
   const std::string line = "y = log(exp(x))";
-  const Finding finding{.where = {{.line = 100, .excerpt = marking(line, "log")},
+  const Finding finding{.rule = &rules::kLogOfZero,
+                        .where = {{.line = 100, .excerpt = marking(line, "log")},
                                   {.line = 100, .excerpt = marking(line, "exp")},
                                   {.line = 9, .excerpt = Excerpt{"x = 1"}}}};
   EXPECT_THAT(text_of(finding), HasSubstr("  9 | x = 1\n    | -----\n...\n100 | y = log(exp(x))\n"
@@ -125,13 +127,14 @@ TEST(Terminal, ALineWithTwoPlacesIsQuotedOnceAndAGapIsShown) {
 }
 
 TEST(Terminal, AMainPlaceWithoutSourceKeepsItsNote) {
-  const Finding finding{.where = {{.sample = "a.png", .field = "depth", .note = "all zero"}}};
+  const Finding finding{.rule = &rules::kLogOfZero,
+                        .where = {{.sample = "a.png", .field = "depth", .note = "all zero"}}};
   EXPECT_THAT(text_of(finding),
               HasSubstr("  --> sample a.png, field depth\n   = here:       all zero\n"));
 }
 
 TEST(Terminal, AThousandPlacesFitOneScreen) {
-  Finding finding;
+  Finding finding{.rule = &rules::kLogOfZero};
   for (std::int64_t line = 1; line <= 1000; ++line) {
     finding.where.push_back({.file = "a.py", .line = line, .excerpt = Excerpt{"x"}});
   }
@@ -145,6 +148,7 @@ TEST(Terminal, LongLinesAndNotesStayInsideTheScreenWhereverTheMarkIs) {
   for (int count = 0; count < 60; ++count) words += "word ";
   for (int begin = 0; begin < 300; begin += 7) {
     const Finding finding{
+        .rule = &rules::kLogOfZero,
         .where = {{.line = 1, .note = words, .excerpt = Excerpt{words, begin, begin + 4}}},
         .notes = {{"path", words}}};
     EXPECT_LE(widest_line(text_of(finding)), 100) << begin;

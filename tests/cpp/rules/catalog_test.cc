@@ -1,10 +1,11 @@
-#include "rules/catalog.h"
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <set>
 #include <string>
+
+#include "report/json.h"
+#include "rules/catalog.h"
 
 namespace whynan::rules {
 namespace {
@@ -17,20 +18,38 @@ constexpr const char* kRuleId =
 
 TEST(Catalog, EveryRuleHasItsOwnIdOfAKnownKind) {
   std::set<std::string_view> ids;
-  for (const RuleText& text : catalog()) {
-    EXPECT_THAT(std::string(text.id), MatchesRegex(kRuleId));
-    EXPECT_TRUE(ids.insert(text.id).second) << text.id << " is listed twice";
+  for (const Rule* rule : catalog()) {
+    EXPECT_THAT(std::string(rule->id), MatchesRegex(kRuleId));
+    EXPECT_TRUE(ids.insert(rule->id).second) << rule->id << " is listed twice";
   }
   EXPECT_TRUE(ids.contains("error/script-crashed"));
-  for (const RuleText& text : step_rule_texts()) EXPECT_TRUE(ids.contains(text.id)) << text.id;
 }
 
 TEST(Catalog, EveryRuleHasAOneLineSummaryAndAnExplanation) {
-  for (const RuleText& text : catalog()) {
-    SCOPED_TRACE(text.id);
-    EXPECT_THAT(std::string(text.summary), MatchesRegex("[^\n]*[^.\n]"));
-    EXPECT_GT(text.explanation.size(), text.summary.size());
+  for (const Rule* rule : catalog()) {
+    SCOPED_TRACE(rule->id);
+    EXPECT_THAT(std::string(rule->summary), MatchesRegex("[^\n]*[^.\n]"));
+    EXPECT_GT(rule->explanation.size(), rule->summary.size());
   }
+}
+
+TEST(Catalog, AStoredFindingKeepsItsIdAndGetsTheTraitsThatAreKnown) {
+  const auto stored = [](const Rule& rule) {
+    return report::from_json(report::to_json({.findings = {{.rule = &rule}}}), rule_with_id);
+  };
+  for (const Rule* rule : catalog()) EXPECT_EQ(stored(*rule).findings.at(0).rule, rule) << rule->id;
+
+  const Rule* later = stored({.id = "input/absurd-novelty"}).findings.at(0).rule;
+  EXPECT_EQ(later->id, "input/absurd-novelty");
+  EXPECT_EQ(later, rule_with_id("input/absurd-novelty"));
+  EXPECT_FALSE(later->lies_in_data() || later->can_give_nan || later->can_explode);
+}
+
+TEST(Catalog, TheVerdictFollowsTheTraitsAndNotTheId) {
+  const Rule undone{.id = "domain/a", .leaves_job_undone = true};
+  const Rule numeric{.id = "error/a"};
+  EXPECT_EQ(verdict_of({.findings = {{.rule = &undone}}}), Verdict::kIncomplete);
+  EXPECT_EQ(verdict_of({.findings = {{.rule = &numeric}}}), Verdict::kFailing);
 }
 
 }  // namespace

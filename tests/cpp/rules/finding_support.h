@@ -16,7 +16,7 @@ T fact(const Finding& finding, const std::string& name) {
   for (const auto& [key, value] : finding.facts) {
     if (key == name) return std::get<T>(value);
   }
-  throw std::out_of_range(finding.rule + " has no fact " + name);
+  throw std::out_of_range(std::string(finding.rule->id) + " has no fact " + name);
 }
 
 inline bool has_note(const Finding& finding, std::string_view label) {
@@ -29,7 +29,7 @@ inline std::string outline(const Finding& finding) {
   for (const Place& place : finding.where) {
     if (!place.op.empty()) ops += (ops.empty() ? " at " : ", ") + place.op;
   }
-  return finding.rule + ops;
+  return std::string(finding.rule->id) + ops;
 }
 
 // The sample of the main place, or -1.

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "repair/plan.h"
+#include "rules/catalog.h"
 #include "rules/data/defect.h"
 
 namespace whynan::rules {
@@ -89,7 +90,7 @@ TEST(SampleBoxes, AreLeftOrDroppedWhereAMendWouldBeAGuess) {
 
   const Expectations expected;
   Sample swapped = sample_with(Layout::kVoc, {9, 5, 3, 8});
-  const repair::Dataset all_swapped{.pervasive = {"label/swapped-corners"}};
+  const repair::Dataset all_swapped{.pervasive = {&kSwappedCorners}};
   EXPECT_TRUE(repair::plan_edit({.expected = &expected}, swapped, all_swapped, [](const auto&) {
               }).is_empty());
 }

@@ -5,6 +5,7 @@
 #include "blame/harm.h"
 #include "evidence/trace_builder.h"
 #include "finding/report.h"
+#include "rules/catalog.h"
 #include "rules/finding_support.h"
 #include "rules/step/judge.h"
 
@@ -226,7 +227,7 @@ TEST_F(StepRules, DataThatMetAWeightBeforeItWasMaskedIsBadData) {
   const ValueId x = field("x", {kNan, 4});
   const ValueId hidden = op("matmul", {x, weight("w", {1})}, {kNan, 4});
   op("where", {hidden}, {0, 4});
-  EXPECT_EQ(cause_of(derivative(hidden, "matmul", {x}, {kNan})).rule, "input/non-finite");
+  EXPECT_EQ(cause_of(derivative(hidden, "matmul", {x}, {kNan})).rule->id, "input/non-finite");
 }
 
 TEST_F(StepRules, TooLargeNamesTheTypeAndTheOpAtWhichValuesGrewMost) {
@@ -244,7 +245,7 @@ TEST_F(StepRules, CarriedStateIsBlamedOnlyWhenItWasHugeAlready) {
   EXPECT_EQ(outline(finding), "overflow/carried-state at mul");
   EXPECT_EQ(finding.where.at(0).tensor, "h");
   EXPECT_EQ(fact<double>(finding, "state_peak"), 1e30);
-  EXPECT_EQ(cause_of(op("exp", {given(Provenance::kCarried, "h", {100})}, {kInf})).rule,
+  EXPECT_EQ(cause_of(op("exp", {given(Provenance::kCarried, "h", {100})}, {kInf})).rule->id,
             "overflow/too-large");
 }
 
@@ -257,7 +258,7 @@ TEST_F(StepRules, AnEpsilonIsLostOnlyInATypeThatCannotHoldIt) {
   EXPECT_EQ(outline(finding), "underflow/lost-epsilon at log, add");
   EXPECT_EQ(fact<double>(finding, "eps"), 1e-8);
   EXPECT_EQ(fact<std::string>(finding, "dtype"), "float16");
-  EXPECT_EQ(guarded_log(-1e-8, DType::kF32).rule, "domain/log-of-zero");
+  EXPECT_EQ(guarded_log(-1e-8, DType::kF32).rule->id, "domain/log-of-zero");
 }
 
 TEST_F(StepRules, AProductRoundsToZeroOnlyIfNoFactorIsZero) {
@@ -275,7 +276,7 @@ TEST_F(StepRules, NonFiniteDataNamesTheSampleTheFieldAndTheColumn) {
   inquiry.samples = blame::Rows{0, {1}, true};
   sighting.earlier_faults = {{{"prepare.py", 7}, "invalid value encountered in divide"}};
   const Finding finding = cause_of(op("mean", {x}, {kNan}));
-  EXPECT_EQ(finding.rule, "input/non-finite");
+  EXPECT_EQ(finding.rule->id, "input/non-finite");
   EXPECT_EQ(finding.where.at(0).field, "table");
   EXPECT_EQ(finding.where.at(0).line, 1);
   EXPECT_EQ(finding.where.at(1).file, "prepare.py");
@@ -299,7 +300,7 @@ TEST_F(StepRules, ALabelThatTheLossAcceptedIsBlamedForADivergenceAndNothingElse)
       op("binary_cross_entropy", {weight("logits", {1, 2}), field("mask", {0, 255})}, {-500});
   maker(loss).violation = Violation{.high = 1, .example = 255, .count = 1};
   const ValueId root = op("sqrt", {weight("w", {-1})}, {kNan});
-  EXPECT_EQ(cause_of(root).rule, "domain/negative-argument");
+  EXPECT_EQ(cause_of(root).rule->id, "domain/negative-argument");
   inquiry.growth = blame::growth_in(diverging_history());
   inquiry.accepted_target = {.trace = trace, .loss = trace.value(loss).producer.value_or(0)};
   EXPECT_EQ(outline(cause_of(root)), "label/out-of-range at binary_cross_entropy");
@@ -320,13 +321,14 @@ TEST_F(StepRules, AnIndexThatWasCastFromNanIsBlamedOnTheNan) {
   const ValueId ids = op("to", {field("x", {kNan})}, {-0x1p63}, DType::kI64);
   raise("embedding", {weight("table", {1, 2}), ids}, "IndexError: index out of range in self")
       .violation = Violation{.high = 1, .example = -0x1p63, .count = 1};
-  EXPECT_EQ(cause_of_error().rule, "input/non-finite");
+  EXPECT_EQ(cause_of_error().rule->id, "input/non-finite");
 }
 
 TEST_F(StepRules, NoAlignmentNeedsFiniteScores) {
   EXPECT_EQ(outline(cause_of(op("ctc_loss", {field("x", {-1, -2})}, {kInf}))),
             "label/no-alignment at ctc_loss");
-  EXPECT_EQ(cause_of(op("ctc_loss", {field("x", {-1, kNan})}, {kNan})).rule, "input/non-finite");
+  EXPECT_EQ(cause_of(op("ctc_loss", {field("x", {-1, kNan})}, {kNan})).rule->id,
+            "input/non-finite");
 }
 
 TEST_F(StepRules, ABatchOfOneIsDegenerate) {
@@ -367,8 +369,8 @@ TEST_F(StepRules, PoisonedStatisticsFollowTheirCauseAsASymptom) {
   sighting.tensor = "bn.running_mean";
   const auto findings = findings_for({op("batch_norm", {field("x", {1, kNan})}, {kNan})});
   ASSERT_EQ(findings.size(), 2);
-  EXPECT_EQ(findings[0].rule, "input/non-finite");
-  EXPECT_EQ(findings[1].rule, "norm/poisoned-statistics");
+  EXPECT_EQ(findings[0].rule->id, "input/non-finite");
+  EXPECT_EQ(findings[1].rule->id, "norm/poisoned-statistics");
   EXPECT_EQ(findings[1].role, Role::kSymptom);
   EXPECT_EQ(findings[1].where.at(0).tensor, "bn.running_mean");
 }
@@ -396,8 +398,9 @@ TEST_F(StepRules, HugeWeightsAreAbsurdUnlessTheUpdatesGrewThem) {
 
 TEST_F(StepRules, ModerateGrowthExplainsAnOverflowButNotADomainError) {
   inquiry.growth = blame::Growth{.onset = 20};
-  EXPECT_EQ(cause_of(op("exp", {weight("w", {100})}, {kInf})).rule, "divergence/weights-blow-up");
-  EXPECT_EQ(cause_of(op("sqrt", {field("x", {-1})}, {kNan})).rule, "domain/negative-argument");
+  EXPECT_EQ(cause_of(op("exp", {weight("w", {100})}, {kInf})).rule->id,
+            "divergence/weights-blow-up");
+  EXPECT_EQ(cause_of(op("sqrt", {field("x", {-1})}, {kNan})).rule->id, "domain/negative-argument");
 }
 
 TEST_F(StepRules, NonFiniteWeightsAreProvenOnlyAtTheFirstStep) {
@@ -416,7 +419,7 @@ TEST_F(StepRules, NanInTheOptimizerIsNotBlamedOnTheWeightThatItSpoils) {
   sighting.optimizer_settings = {{"lr", 0.1}, {"eps", 1e-8}};
   const ValueId state = given(Provenance::kOptimizerState, "exp_avg", {kNan});
   const Finding finding = cause_of(op("add", {weight("fc.weight", {1}), state}, {kNan}));
-  EXPECT_EQ(finding.rule, "weights/optimizer-state");
+  EXPECT_EQ(finding.rule->id, "weights/optimizer-state");
   EXPECT_EQ(finding.where.at(0).tensor, "exp_avg");
   EXPECT_EQ(finding.where.at(0).phase, Phase::kUpdate);
   EXPECT_EQ(finding.where.at(1).tensor, "fc.weight");
@@ -437,7 +440,7 @@ TEST_F(StepRules, AnOptimizerSettingIsBlamedOnlyWhenItCannotWork) {
     SCOPED_TRACE(testing::Message() << each.name << " = " << each.value);
     sighting.optimizer_settings = {{each.name, each.value}};
     const Finding finding = cause_of(update);
-    EXPECT_EQ(finding.rule,
+    EXPECT_EQ(finding.rule->id,
               each.is_invalid ? "config/invalid-setting" : "divergence/weights-blow-up");
     EXPECT_EQ(finding.where.at(0).field, each.is_invalid ? each.name : "");
   }
@@ -449,7 +452,8 @@ TEST_F(StepRules, ANanConstantAndAnEpsilonOfZeroAreInvalidSettings) {
             "config/invalid-setting at mul");
   EXPECT_EQ(outline(cause_of(op("layer_norm", {x, constant(0)}, {kNan, kNan}))),
             "config/invalid-setting at layer_norm");
-  EXPECT_EQ(cause_of(op("layer_norm", {x, constant(1e-5)}, {kNan, kNan})).rule, kUnexplainedRule);
+  EXPECT_EQ(cause_of(op("layer_norm", {x, constant(1e-5)}, {kNan, kNan})).rule->id,
+            "error/unexplained");
 }
 
 TEST_F(StepRules, WhatFitsNoRuleIsASymptomAtTheEarliestKnownPlace) {
@@ -463,7 +467,8 @@ TEST_F(StepRules, WhatFitsNoRuleIsASymptomAtTheEarliestKnownPlace) {
 TEST_F(StepRules, AnUnexplainedStepFailsTheRunWhereOtherErrorsLeaveItIncomplete) {
   const ValueId loss = op("custom", {field("x", {1, 2})}, {kNan});
   EXPECT_EQ(verdict_of({.findings = {cause_of(loss)}}), Verdict::kFailing);
-  EXPECT_EQ(verdict_of({.findings = {{.rule = "error/sample-not-loaded", .role = Role::kSymptom}}}),
+  EXPECT_EQ(verdict_of({.findings = {{.rule = rules::rule_with_id("error/sample-not-loaded"),
+                                      .role = Role::kSymptom}}}),
             Verdict::kIncomplete);
   sighting.excuse = Excuse::kMended;
   EXPECT_EQ(verdict_of({.findings = {cause_of(loss)}}), Verdict::kHealthy);

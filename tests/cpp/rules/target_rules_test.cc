@@ -56,7 +56,7 @@ TEST(TargetRules, ARefusalBehindAMissingOpCountsOnlyIfItsTypesAreKnown) {
   TargetSurvey survey = chain({"Odd", "Conv"});
   survey.nodes[1].support = Support::kRefused;
   EXPECT_EQ(without(survey, {"Odd"}).findings.size(), 1);
-  EXPECT_EQ(judge_target(survey).findings.at(0).rule, "unsupported/op-form");
+  EXPECT_EQ(judge_target(survey).findings.at(0).rule->id, "unsupported/op-form");
   survey.nodes[1].input_types = {"float64"};
   EXPECT_THAT(without(survey, {"Odd"}).findings.at(1).fixes.at(0).text, HasSubstr("float32"));
 }
@@ -65,7 +65,7 @@ TEST(TargetRules, ARejectedModelIsNeverHealthy) {
   TargetSurvey survey = chain({"Conv"});
   EXPECT_EQ(verdict_of(judge_target(survey)), Verdict::kHealthy);
   survey.rejection = "opset 99 is too new";
-  EXPECT_EQ(judge_target(survey).findings.at(0).rule, "unsupported/model-rejected");
+  EXPECT_EQ(judge_target(survey).findings.at(0).rule->id, "unsupported/model-rejected");
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ Numbers numbers_at(const ReportData& report, std::string_view rule,
                    std::optional<std::int64_t> Place::* key) {
   Numbers numbers;
   for (const Finding& finding : report.findings) {
-    if (finding.rule != rule) continue;
+    if (finding.rule->id != rule) continue;
     for (const Place& place : finding.where) numbers.push_back((place.*key).value_or(-1));
   }
   return numbers;
@@ -164,7 +164,8 @@ TEST(LargeCoco, FaultsKeepTheirLines) {
                   annotations));
   Numbers lines;
   for (const Finding& finding : report.findings) {
-    std::ranges::copy(numbers_at(report, finding.rule, &Place::line), std::back_inserter(lines));
+    std::ranges::copy(numbers_at(report, finding.rule->id, &Place::line),
+                      std::back_inserter(lines));
   }
   EXPECT_THAT(lines, ::testing::UnorderedElementsAre(1500, 3000, 4000));
 }

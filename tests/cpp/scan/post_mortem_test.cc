@@ -60,7 +60,7 @@ class PostMortem : public ::testing::Test {
     ReportData report = check_paths(paths);
     const auto catalog = rules::catalog();
     for (const Finding& finding : report.findings) {
-      EXPECT_EQ(std::ranges::count(catalog, finding.rule, &rules::RuleText::id), 1) << finding.rule;
+      EXPECT_EQ(std::ranges::count(catalog, finding.rule), 1) << finding.rule->id;
     }
     return report;
   }
@@ -206,7 +206,7 @@ TEST_F(PostMortem, AnAssertionWithoutTextIsToldByItsCode) {
                                  "  File \"train.py\", line 3, in step\n    {}\nAssertionError\n",
                                  code))
         .findings.at(0)
-        .rule;
+        .rule->id;
   };
   EXPECT_EQ(rule_for("assert not torch.isnan(loss).any()"), "input/nan-without-history");
   EXPECT_EQ(rule_for("assert len(boxes) > 0"), "error/run-crashed");
@@ -348,7 +348,7 @@ TEST_F(PostMortem, AStepOfAnUnshuffledRunLeadsToItsRecords) {
         .findings.at(0);
   };
   const Finding found = top("false", steps(1, 10), {42, 90});
-  EXPECT_EQ(found.rule, "input/non-finite-feature");
+  EXPECT_EQ(found.rule->id, "input/non-finite-feature");
   EXPECT_EQ(found.where.at(0).record, 42);
   EXPECT_THAT(note_of(found, "records"), HasSubstr("records 40 to 43 of train.record"));
 
@@ -372,7 +372,7 @@ TEST_F(PostMortem, AnExplosionGetsARateToTryAndASaveToResumeFrom) {
     return check({{name, config}, {"train.log", log}}).findings.at(0);
   };
   const Finding plain = top("a.yaml", "lr: 0.03\nbatch_size: 8\n");
-  EXPECT_THAT(plain.rule, ::testing::StartsWith("divergence/"));
+  EXPECT_THAT(plain.rule->id, ::testing::StartsWith("divergence/"));
   EXPECT_THAT(plain.fixes.at(0).text, HasSubstr("rate of 0.003:"));
   EXPECT_THAT(note_of(plain, "resume"), HasSubstr("at step 20"));
   const Finding detector =

@@ -327,7 +327,7 @@ TEST(ColumnScan, HoldsLabelsToTheConfig) {
   columns.report(results);
   const auto findings = results.findings.findings();
   ASSERT_EQ(findings.size(), 1);
-  EXPECT_EQ(findings[0].rule, "label/not-a-class");
+  EXPECT_EQ(findings[0].rule->id, "label/not-a-class");
   EXPECT_EQ(findings[0].message,
             "Column `kind` has 2 labels (`3`, `0.5`) outside the classes 0 to 2");
   EXPECT_EQ(findings[0].where[0].record, 13);

@@ -1,0 +1,77 @@
+#include <array>
+
+#include "investigate/op_remedies.h"
+#include "investigate/remedies/common.h"
+#include "rules/wording.h"
+
+namespace whynan::remedy {
+namespace {
+
+void for_bad_data(const Inquiry& inquiry, Remedies& remedies) {
+  const auto blamed = blamed_rows(inquiry);
+  // Several in one batch are gaps that belong to the dataset, and no accident.
+  const bool are_common = blamed && blamed->rows.size() > 2;
+  if (!are_common) offer(remedies, without_samples(inquiry));
+  offer(remedies, at(inquiry, first_arithmetic(inquiry), zero_non_finite));
+  if (are_common) offer(remedies, without_samples(inquiry));
+}
+
+void for_bad_sample(const Inquiry& inquiry, Remedies& remedies) {
+  offer(remedies, without_samples(inquiry));
+}
+
+void for_bad_index(const Inquiry& inquiry, Remedies& remedies) {
+  offer(remedies, without_rare_samples(inquiry));
+}
+
+void for_bad_target(const Inquiry& inquiry, Remedies& remedies) {
+  const auto op = failing_op(inquiry);
+  if (!op) return;
+  const Op& loss = inquiry.trace.op(*op);
+  offer(remedies, count_targets_from_zero(inquiry.trace, *op));
+  const double id = loss.violation ? loss.violation->example : 0;
+  if (loss.op_class == OpClass::kClassLoss && (id == -1 || id == 255)) {
+    remedies.push_back(set_argument(inquiry.trace, *op, "ignore_index", id, rules::number(id)));
+    remedies.back().action += ", if that id means \"unlabelled\"";
+  }
+  offer(remedies, without_rare_samples(inquiry));
+}
+
+void for_no_alignment(const Inquiry& inquiry, Remedies& remedies) {
+  if (const auto op = failing_op(inquiry)) {
+    remedies.push_back(set_argument(inquiry.trace, *op, "zero_infinity", 1, "True"));
+  }
+  offer(remedies, without_samples(inquiry));
+}
+
+void for_transform(const Inquiry& inquiry, Remedies& remedies) {
+  const auto& reloading = inquiry.reloading;
+  if (!reloading || !reloading->origin || !reloading->origin->op) return;
+  if (reloading->took_other_randomness) return;  // The batch as it was cannot be made again.
+  const auto blamed = blamed_rows(inquiry);
+  const OpId statement = *reloading->origin->op;
+  const Op& op = reloading->trace.op(statement);
+  if (inquiry.handed_in()) remedies = guards_of_statement(reloading->trace, statement);
+  // What follows may well need the transform.
+  remedies.push_back({.action = "leave out " + op.transform,
+                      .experiment = {.without_transform = op.source},
+                      .tests_the_diagnosis = false});
+  for (Remedy& remedy : remedies) remedy.experiment.batch = blamed ? blamed->batch : 0;
+}
+
+constexpr auto kChoices = std::to_array<Choice>({
+    {&rules::kAbsurdValue, for_bad_sample},
+    {&rules::kNonFiniteData, for_bad_data},
+    {&rules::kMaskedTarget, for_bad_sample},
+    {&rules::kNoAlignment, for_no_alignment},
+    {&rules::kLabelOutOfRange, for_bad_target},
+    {&rules::kIndexOutOfRange, for_bad_index},
+    {&rules::kInvalidOutput, for_transform},
+    {&rules::kNonFiniteOutput, for_transform},
+});
+
+}  // namespace
+
+std::span<const Choice> for_data() { return kChoices; }
+
+}  // namespace whynan::remedy

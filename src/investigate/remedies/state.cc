@@ -1,0 +1,82 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "investigate/op_remedies.h"
+#include "investigate/remedies/common.h"
+
+namespace whynan::remedy {
+namespace {
+
+void for_carried_state(const Inquiry& inquiry, Remedies& remedies) {
+  for (const OpId id : inquiry.climb().value_or(blame::Climb{}).ops) {
+    if (inquiry.trace.op(id).is({OpClass::kMove, OpClass::kCast})) continue;
+    offer(remedies, bound_largest_operand(inquiry.trace, id));
+    return;
+  }
+  offer(remedies, at(inquiry, failing_op(inquiry), bound_largest_operand));
+}
+
+void for_statistics(const Inquiry& /*inquiry*/, Remedies& remedies) {
+  remedies.push_back({.action = "let the BatchNorm layers use the statistics of the batch",
+                      .experiment = {.use_batch_statistics = true}});
+}
+
+void for_batch_of_one(const Inquiry& inquiry, Remedies& remedies) {
+  if (inquiry.sighting.harm != Harm::kError) return;
+  remedies.push_back({.action = "put the BatchNorm layers in evaluation mode for a batch of one",
+                      .experiment = {.use_running_statistics = true}});
+}
+
+void for_absurd_weight(const Inquiry& inquiry, Remedies& remedies) {
+  constexpr double kBeyondAnyTrained = 1e6;
+  const auto climb = inquiry.climb();
+  if (!climb) return;
+  const Value& weight = inquiry.trace.value(climb->foot);
+  remedies.push_back(
+      {.action = fmt::format("initialise `{}`, and any other such tensor", weight.name),
+       .experiment = {.initialise_bad_state = true,
+                      .absurd_weight = std::min(weight.peak(), kBeyondAnyTrained)}});
+}
+
+void for_bad_state(const Inquiry& inquiry, Remedies& remedies) {
+  const Value* value = inquiry.handed_in();
+  if (!value) return;
+  const bool is_optimizers = value->provenance == Provenance::kOptimizerState;
+  remedies.push_back(
+      {.action = is_optimizers
+                     ? "start with a fresh optimizer"
+                     : fmt::format("initialise `{}`, and any other such tensor", value->name),
+       .experiment = {.initialise_bad_state = true}});
+}
+
+void for_setting(const Inquiry& inquiry, Remedies& remedies) {
+  const auto op = failing_op(inquiry);
+  if (is_in_optimizer(inquiry)) {
+    if (inquiry.sighting.optimizer_settings.at("eps") <= 0) {
+      remedies.push_back(optimizer_epsilon(inquiry));
+    }
+  } else if (op && inquiry.trace.op(*op).operand(OperandRole::kEpsilon) && !inquiry.growth) {
+    remedies.push_back(set_argument(inquiry.trace, *op, "eps", 1e-5, "1e-05"));
+    remedies.back().is_complete = true;
+  }
+}
+
+constexpr auto kChoices = std::to_array<Choice>({
+    {&rules::kInvalidSetting, for_setting},
+    {&rules::kDegenerateBatch, for_batch_of_one},
+    {&rules::kFrozenStatistics, for_statistics},
+    {&rules::kNonFiniteStatistics, for_bad_state},
+    {&rules::kStaleStatistics, for_statistics},
+    {&rules::kCarriedState, for_carried_state},
+    {&rules::kAbsurdWeights, for_absurd_weight},
+    {&rules::kNonFiniteWeights, for_bad_state},
+    {&rules::kNonFiniteOptimizer, for_bad_state},
+});
+
+}  // namespace
+
+std::span<const Choice> for_state() { return kChoices; }
+
+}  // namespace whynan::remedy
