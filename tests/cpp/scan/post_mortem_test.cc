@@ -58,7 +58,7 @@ class PostMortem : public ::testing::Test {
       paths.push_back(path);
     }
     ReportData report = check_paths(paths);
-    const auto catalog = rules::catalog();
+    const auto& catalog = rules::catalog();
     for (const Finding& finding : report.findings) {
       EXPECT_EQ(std::ranges::count(catalog, finding.rule), 1) << finding.rule->id;
     }
