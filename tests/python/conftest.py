@@ -24,6 +24,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def pytest_sessionstart() -> None:
     # A shell starts a background job with Ctrl-C ignored, which the tests' children would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # `nohup` does the same to this one.
 
 
 def seed_everything() -> None:

@@ -7,6 +7,7 @@ import hashlib
 import math
 import os
 import tempfile
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 BAD_SAMPLE = 27  # On rank 1, in step 3.
+DDP_MODELS = weakref.WeakSet()
 
 
 def loader_of(rank, fault):
@@ -76,6 +78,8 @@ def count_of_collectives():
 
 def train(rank, wrapper, fault):
     model = model_of(wrapper)
+    if wrapper == "ddp":
+        DDP_MODELS.add(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     first_collective = count_of_collectives()
     for inputs, labels, scales in loader_of(rank, fault):
@@ -98,6 +102,8 @@ def run_rank(rank, options, /, **group):
     finally:
         if options.barrier_at_exit:
             dist.barrier()
+    # One that outlives the group frees it with the GIL held, for which gloo's thread may wait.
+    assert not DDP_MODELS, "the model is still alive"
     dist.destroy_process_group()
 
 

@@ -65,6 +65,7 @@ def test_the_rank_where_a_gradient_was_born_is_named(tmp_path):
     done, report = run(tmp_path, SCRIPT, "ddp:gradient")
     assert_born_on_rank_one(done, report, "gradient")
     assert "took it to rank 0" in done.stderr
+    assert report["script_exit"] == 0, done.stderr
 
 
 @slow

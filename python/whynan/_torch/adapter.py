@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import nullcontext, suppress
 
 from whynan import _bad_batch, _core
@@ -96,6 +97,12 @@ class TorchAdapter:
         if not self._needs_diagnosis(incident):
             self._go_on_after(incident)
             return
+        self._look_into(incident)
+        if training.ranks.rank is not None:
+            gc.collect()  # What the diagnosis left must not keep a model past its process group.
+
+    def _look_into(self, incident: Incident) -> None:
+        training = self._training
         with Guard() as guard, training.ranks.diagnosing():
             diagnosis = Diagnosis(incident, training, guard)
             found = self._diagnose(incident, diagnosis)

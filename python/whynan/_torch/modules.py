@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from whynan._torch import private, randomness, tensors
+from whynan._torch.ranks import is_distributed
 from whynan._torch.tape import bytes_of
 from whynan._torch.trees import tensors_in
 
@@ -87,7 +88,9 @@ class Layout:
             if not type(part).__module__.startswith("torch.")
         ]
         own = filter(_has_content, (*module.parameters(), *module.buffers()))
-        self.is_large = sum(map(bytes_of, own)) > _LARGEST_HELD_MODEL
+        is_large = sum(map(bytes_of, own)) > _LARGEST_HELD_MODEL
+        # A model that outlived its process group would free that with the GIL held, and may hang.
+        self.is_held_weakly = is_large or (self.has_weights and is_distributed())
         self.is_compiled = any(private.uncompiled(part) is not None for _, part in named)
 
     def snapshot(self, module: nn.Module) -> Snapshot:
@@ -170,7 +173,7 @@ class Snapshot:
 
     def __init__(self, layout: Layout, parts: list[nn.Module], saved: randomness.Saved) -> None:
         self.layout = layout
-        self._is_weak = layout.is_large
+        self._is_weak = layout.is_held_weakly
         # The parts, without the outermost one if that is held weakly, and the attributes of all.
         self._held = (parts[self._is_weak :], list(map(dict.copy, map(vars, parts))))
         self.buffers: dict[int, dict[str, Any]] = {}

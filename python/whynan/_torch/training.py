@@ -143,7 +143,7 @@ class Training:
 
     def _on_lost_module(self, layout: Layout) -> None:
         """It may come in the middle of anything. No repeat is possible without that module."""
-        if not layout.is_large:
+        if not layout.is_held_weakly:
             return
         entries = self.tape.current.entries
         if entries and layout.last_call >= entries[0].serial:

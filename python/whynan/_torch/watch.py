@@ -162,7 +162,7 @@ class Watch:
             if layout.has_weights:
                 entry.model_call = entry.serial
                 self._tape.current.has_model_call = True
-            if layout.is_large:
+            if layout.is_held_weakly:
                 self._holdings.hold_weakly(entry)
             if not entry.grad_enabled:
                 self._holdings.loosen_cache(entry)
