@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <map>
+#include <string>
 
 #include "formats/zip.h"
 #include "io/paths.h"
@@ -102,7 +105,12 @@ void CheckpointScan::read_waiting() {
     TensorSummary summary{};
   };
   std::vector<Run> runs;
+  // Each run opens its file anew, so it has to be told how long that was.
+  std::map<std::string, std::uint64_t> file_sizes;
   for (const Waiting& tensor : waiting_) {
+    if (!file_sizes.contains(tensor.bytes.file)) {
+      file_sizes[tensor.bytes.file] = io::PlainFile(tensor.bytes.file).size();
+    }
     const std::uint64_t size = tensor.info.count() * size_of(tensor.info.dtype);
     for (std::uint64_t at = 0; at < size; at += kRunBytes) {
       runs.push_back(
@@ -112,6 +120,9 @@ void CheckpointScan::read_waiting() {
   io::share(input_.idle_cores, runs.size(), [&](std::size_t index) {
     Run& run = runs[index];
     const io::PlainFile file(run.tensor->bytes.file);
+    if (file.size() < file_sizes.at(run.tensor->bytes.file)) {
+      throw io::ReadError(io::ReadError::Kind::kUnchecked, "the file shrank while it was read");
+    }
     alignas(64) std::array<char, kPieceBytes> buffer;
     for (std::uint64_t at = run.begin; at < run.end; at += kPieceBytes) {
       const auto piece = std::span(buffer).first(std::min(kPieceBytes, run.end - at));
