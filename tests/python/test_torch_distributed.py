@@ -117,3 +117,12 @@ def test_all_ranks_skip_the_same_steps(tmp_path):
     assert collectives_in(done)["ddp:left-out", "0"] == collectives_in(done)["ddp:input", "0"] - 1
     assert {each["where"][0]["rank"] for each in report["findings"]} == {1}, done.stderr
     assert sum(each["facts"]["times"] for each in report["findings"]) == 12, done.stderr
+
+
+@slow
+def test_failing_ranks_end_with_the_weights_of_a_plain_run(tmp_path):
+    scenarios = ["ddp:ignored", *(f"{wrapper}:input" for wrapper in WRAPPERS)]
+    done, report = run(tmp_path, SCRIPT, *scenarios)
+    assert weights_in(done) == weights_in(python(tmp_path, SCRIPT, *scenarios))
+    assert (report["script_exit"], report.get("skipped", [])) == (0, []), done.stderr
+    assert {each["rule"].split("/")[0] for each in report["findings"]} == {"input", "empty"}

@@ -77,11 +77,19 @@ def _visit_tensor(undo: ExitStack, tensor: torch.Tensor) -> Iterable[Any]:
     hooks = private.gradient_hooks(tensor)
     if hooks is None:
         undo.callback(_remove_hooks, tensor)
-    if tensor.is_leaf:
+    if _is_leaf(tensor):
         undo.callback(_reset_leaf, tensor, tensor.grad, requires_grad=tensor.requires_grad)
     if tensors.is_readable(tensor):
         undo.callback(_point_at, tensor, tensor.data)
     return hooks, vars(tensor)
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    """torch refuses to say for a piece of a split tensor that was since written, as in FSDP."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
 
 
 def _remove_hooks(tensor: torch.Tensor) -> None:
@@ -90,7 +98,7 @@ def _remove_hooks(tensor: torch.Tensor) -> None:
 
 
 def _reset_leaf(tensor: torch.Tensor, gradient: Any, *, requires_grad: bool) -> None:
-    if not tensor.is_leaf:
+    if not _is_leaf(tensor):
         return
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
