@@ -17,18 +17,27 @@ _SMALL_GRAPH = 32 << 20  # In bytes.
 OnGradient = Callable[[int, torch.Tensor], None]
 
 
+def nodes_behind(ends: Iterable[torch.Tensor]) -> list[Any]:
+    nodes: list[Any] = [end.grad_fn for end in ends if end.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def leaves_among(nodes: Iterable[Any]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
 class Graph:
     """What lies behind some tensors. Nodes from before `first_node` are the script's."""
 
     def __init__(self, ends: Iterable[torch.Tensor], first_node: int) -> None:
-        nodes: list[Any] = [end.grad_fn for end in ends if end.grad_fn is not None]
-        seen = set(nodes)
-        for node in nodes:
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen:
-                    seen.add(following)
-                    nodes.append(following)
-        self.leaves: list[torch.Tensor] = [n.variable for n in nodes if hasattr(n, "variable")]
+        nodes = nodes_behind(ends)
+        self.leaves = leaves_among(nodes)
         self.reaches_the_scripts = any(private.node_number(node) < first_node for node in nodes)
         # A reentrant checkpoint hides its weights, and refuses `autograd.grad`.
         self.is_reentrant = any("CheckpointFunction" in node.name() for node in nodes)

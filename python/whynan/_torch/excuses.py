@@ -43,7 +43,7 @@ def is_side_metric(incident: Incident, scores: dict[int, bool], tape: Tape) -> b
     assert isinstance(incident.subject, Recording)
     ways = {
         entry.serial: record(tape, Aim.TENSORS, [entry]).entries
-        for entry in (*tape.previous.entries, *tape.current.entries)
+        for entry in tape.all_entries()
         if entry.serial in scores
     }
     good = {serial: way for serial, way in ways.items() if not scores[serial]}
@@ -74,7 +74,7 @@ def _is_gone(call: Entry) -> bool:
 def _users_of(call: Entry, tape: Tape) -> list[Entry]:
     return [
         entry
-        for entry in (*tape.previous.entries, *tape.current.entries)
+        for entry in tape.all_entries()
         if any(isinstance(each, Made) and each.entry is call for each in entry.inputs)
     ]
 

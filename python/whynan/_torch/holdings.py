@@ -77,7 +77,7 @@ class Holdings:
         if info["generation"] != _OLDEST_GENERATION:
             return
         if phase == "start":
-            entries = (*self._tape.previous.entries, *self._tape.current.entries)
+            entries = self._tape.all_entries()
             snapshots = {entry.snapshot for entry in (*entries, *self._other_entries())}
             self._lodged = [each for each in snapshots if each is not None]
             for snapshot in self._lodged:
@@ -92,7 +92,7 @@ def _orphaned_bytes(tape: Tape) -> int:
     held = _references_in(tape)
     held[0] = [object(), 0]  # Nothing else has this one, so it shows what the counting itself adds.
     others = {key: sys.getrefcount(pair[0]) - pair[1] for key, pair in held.items()}
-    entries = (*tape.previous.entries, *tape.current.entries)
+    entries = tape.all_entries()
     in_snapshots: int = sum(entry.snapshot.bytes for entry in entries if entry.snapshot is not None)
     return in_snapshots + sum(
         bytes_of(held[key][0]) for key, count in others.items() if key and count <= others[0]
@@ -101,7 +101,7 @@ def _orphaned_bytes(tape: Tape) -> int:
 
 def _references_in(tape: Tape) -> dict[int, list[Any]]:
     held: dict[int, list[Any]] = {}
-    for entry in (*tape.previous.entries, *tape.current.entries):
+    for entry in tape.all_entries():
         for array, count in _references_of(entry):
             held.setdefault(id(array), [array, 0])[1] += count
     return held

@@ -41,6 +41,11 @@ def is_stock(part: nn.Module) -> bool:
     return type(part).__module__.startswith("torch.nn.")
 
 
+def is_users(part: nn.Module) -> bool:
+    """Unlike `not is_stock`, this leaves out torch's wrappers, such as those of FSDP."""
+    return not type(part).__module__.startswith("torch.")
+
+
 class Layout:
     """The parts of a module that the script calls directly. It does not keep the module alive."""
 
@@ -82,11 +87,7 @@ class Layout:
             self.has_weights or not self.is_stock or bool(self._buffer_tables or self.norms)
         )
         self.size = len(named)
-        self.users_parts = [
-            position
-            for position, (_, part) in enumerate(named)
-            if not type(part).__module__.startswith("torch.")
-        ]
+        self.users_parts = [position for position, (_, part) in enumerate(named) if is_users(part)]
         own = filter(_has_content, (*module.parameters(), *module.buffers()))
         is_large = sum(map(bytes_of, own)) > _LARGEST_HELD_MODEL
         # A model that outlived its process group would free that with the GIL held, and may hang.

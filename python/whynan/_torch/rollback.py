@@ -19,6 +19,7 @@ from whynan._torch.modules import (
     LARGEST_COPIED_BUFFER,
     Layout,
     copy_of_buffer,
+    is_users,
     unwrapped,
     without_wrappers,
 )
@@ -182,7 +183,6 @@ def put_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
 def _places_in(parts: list[nn.Module], *, only_buffers: bool) -> Iterator[_Place]:
     paths = {id(part): path for path, part in unwrapped(parts[0]).named_modules()}
     for position, part in enumerate(parts):
-        is_users = not type(part).__module__.startswith("torch.")
         tables = (_BUFFERS,) if only_buffers else (_BUFFERS, _PARAMETERS, _ATTRIBUTES)
         for table in tables:
             held = _table_of(part, table)
@@ -190,7 +190,7 @@ def _places_in(parts: list[nn.Module], *, only_buffers: bool) -> Iterator[_Place
                 is_state = table == _BUFFERS or isinstance(item, torch.Tensor)
                 if is_state and not (table == _PARAMETERS and item.requires_grad):
                     path = without_wrappers(f"{paths.get(id(part), '')}.{name}")
-                    may_change = is_users or table == _BUFFERS
+                    may_change = table == _BUFFERS or is_users(part)
                     if may_change or table == _PARAMETERS:
                         yield _Place(position, table, name, path, may_change)
 

@@ -44,6 +44,10 @@ class Tape(_core.Tape):
         # Of the latest backward passes: the serial of the call that made the loss, and its output.
         self.losses: deque[tuple[int, int]] = deque(maxlen=4)
 
+    def all_entries(self) -> list[Entry]:
+        """Of both segments, in the order of their calls."""
+        return [*self.previous.entries, *self.current.entries]
+
     def note_loss(self, loss: torch.Tensor) -> None:
         made = self.current.find(loss)
         if made is not None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from whynan import _core
 from whynan._torch import sharding, tensors
+from whynan._torch.backward import leaves_among, nodes_behind
 from whynan._torch.modules import Layout, is_due, unwrapped, without_wrappers
 from whynan._torch.ruins import Ruins
 from whynan._torch.sources import Site, callee_at, users_variables
@@ -87,7 +88,7 @@ class Weights:
         found = {id(tensor): tensor for tensor in self._declared() if tensor.requires_grad}
         self._are_bare = not self.optimizers and not found
         if not self.optimizers:
-            found.update((id(leaf), leaf) for leaf in leaves_behind(losses))
+            found.update((id(leaf), leaf) for leaf in leaves_among(nodes_behind(losses)))
         weights = self._ruins.without(t for t in found.values() if not nn.parameter.is_lazy(t))
         if [id(weak()) for weak in self._tracked] == [id(tensor) for tensor in weights]:
             return
@@ -252,14 +253,3 @@ def rate_of(optimizer: torch.optim.Optimizer) -> float | None:
         if rate is not None and (largest is None or abs(rate) > abs(largest)):
             largest = float(rate)
     return largest
-
-
-def leaves_behind(losses: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    nodes: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
